@@ -1,0 +1,47 @@
+// The C ABI of the CPU kernels. Strides count elements. The caller owns every buffer and has
+// checked that every size is at least 1. No result depends on `threads`.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#pragma GCC visibility push(default)
+
+// The instruction set of this build: "avx512", "avx2", "neon" or "generic".
+const char* wb_instruction_set(void);
+
+// Bytes to allocate for wb_pack. A 2:4t weight touches about half of them.
+int64_t wb_packed_bytes(int64_t rows, int64_t columns);
+
+// Packs the non-zeros of a (rows, columns) weight. One of the two strides must be 1, so swapping
+// them packs the transpose. Every weight packs correctly; 2:4t gives the fastest product.
+void wb_pack(const float* weight, int64_t rows, int64_t columns, int64_t row_stride,
+             int64_t column_stride, void* packed, int threads);
+
+// y = x W^T + bias. x: (tokens, columns); y: (tokens, rows), contiguous; bias: (rows) or null.
+// Returns 0, or 1 if there was no memory for scratch space.
+int wb_product(const float* x, int64_t tokens, int64_t x_stride, const void* packed, int64_t rows,
+               int64_t columns, const float* bias, float* y, int threads);
+
+// Chooses the 2:4 or 2:4t mask of a contiguous (rows, columns) weight, by magnitude or by signed
+// value. Each output may be null: `mask` gets 0 or 1, `pruned` the masked weight and `copy` the
+// weight as it was. `pruned` may be `weight` itself.
+void wb_select(const float* weight, int64_t rows, int64_t columns, int transposable, int by_sign,
+               uint8_t* mask, float* pruned, float* copy, int threads);
+
+// Puts `latent` back where `weight` is pruned and still zero. Then, unless `grad` is null, adds
+// decay * weight to it at the pruned positions.
+void wb_restore(float* weight, const float* latent, const uint8_t* mask, float* grad, float decay,
+                int64_t size, int threads);
+
+// Copies `values` to `copy`, unless that is null, and zeroes them outside the mask.
+void wb_apply_mask(float* values, const uint8_t* mask, float* copy, int64_t size, int threads);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,58 @@
+// The element-wise work around an optimizer step, each in one pass over memory.
+#include "api.h"
+#include "simd.h"
+
+namespace wb {
+namespace {
+
+constexpr int kPiece = 1 << 14;  // elements; a smaller tensor is not worth a second thread
+
+// Selecting by bits keeps the loops free of branches, so that they vectorise on every target.
+WB_INLINE int32_t all_bits(bool condition) { return -static_cast<int32_t>(condition); }
+
+WB_INLINE float choose(int32_t bits, float a, float b) {
+  const int32_t chosen = (load<int32_t>(&a) & bits) | (load<int32_t>(&b) & ~bits);
+  return load<float>(&chosen);
+}
+
+void restore(float* __restrict weight, const float* __restrict latent,
+             const uint8_t* __restrict mask, int size) {
+  for (int i = 0; i < size; i++) {
+    weight[i] = choose(all_bits((mask[i] == 0) & (weight[i] == 0)), latent[i], weight[i]);
+  }
+}
+
+void add_decay(float* __restrict grad, const float* __restrict weight,
+               const uint8_t* __restrict mask, float decay, int size) {
+  for (int i = 0; i < size; i++) {
+    grad[i] += choose(all_bits(mask[i] == 0), decay * weight[i], 0.0f);
+  }
+}
+
+void apply_mask(float* __restrict values, const uint8_t* __restrict mask, int size) {
+  for (int i = 0; i < size; i++) values[i] = choose(all_bits(mask[i] != 0), values[i], 0.0f);
+}
+
+}  // namespace
+}  // namespace wb
+
+void wb_restore(float* weight, const float* latent, const uint8_t* mask, float* grad, float decay,
+                int64_t size, int threads) {
+  using namespace wb;
+#pragma omp parallel for schedule(static) num_threads(threads) if (size > kPiece)
+  for (int64_t at = 0; at < size; at += kPiece) {
+    const int count = extent(at, kPiece, size);
+    restore(weight + at, latent + at, mask + at, count);
+    if (grad) add_decay(grad + at, weight + at, mask + at, decay, count);
+  }
+}
+
+void wb_apply_mask(float* values, const uint8_t* mask, float* copy, int64_t size, int threads) {
+  using namespace wb;
+#pragma omp parallel for schedule(static) num_threads(threads) if (size > kPiece)
+  for (int64_t at = 0; at < size; at += kPiece) {
+    const int count = extent(at, kPiece, size);
+    if (copy) std::copy_n(values + at, count, copy + at);
+    apply_mask(values + at, mask + at, count);
+  }
+}

@@ -1,0 +1,213 @@
+// Vectors of the widest size that the target has. All that depends on the instruction set is here.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define WB_INLINE inline __attribute__((always_inline))
+#define WB_UNROLL _Pragma("GCC unroll 16")
+
+namespace wb {
+
+// kPanelVectors: 4 rows of this many accumulators, two weights and one input fill the registers.
+// kBlockColumns: a tile of this many columns by kPanelVectors vectors stays in L1.
+#if defined(__AVX512F__)
+constexpr char kInstructionSet[] = "avx512";
+constexpr int kLanes = 16, kPanelVectors = 6, kBlockColumns = 96;
+#elif defined(__AVX2__)
+constexpr char kInstructionSet[] = "avx2";
+constexpr int kLanes = 8, kPanelVectors = 3, kBlockColumns = 256;
+#elif defined(__aarch64__)
+constexpr char kInstructionSet[] = "neon";
+constexpr int kLanes = 4, kPanelVectors = 6, kBlockColumns = 256;
+#else
+constexpr char kInstructionSet[] = "generic";
+constexpr int kLanes = 4, kPanelVectors = 2, kBlockColumns = 256;
+#endif
+
+constexpr int kLineBytes = 64;
+constexpr int kLineFloats = kLineBytes / sizeof(float);
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// How much of a piece of `size` that starts at `first` lies before `end`.
+constexpr int extent(int64_t first, int64_t size, int64_t end) {
+  return static_cast<int>(std::clamp<int64_t>(end - first, 0, size));
+}
+
+template <class Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Vector value;
+};
+
+template <class Vector = Floats>
+WB_INLINE Vector load(const void* from) {
+  return static_cast<const Unaligned<Vector>*>(from)->value;
+}
+
+template <class Vector>
+WB_INLINE void store(void* to, Vector v) {
+  static_cast<Unaligned<Vector>*>(to)->value = v;
+}
+
+WB_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// The same as splat(*value). Beside its multiply-adds, Ice Lake sustains only about 1.1 loads of
+// 512 bits a cycle, broadcasts included; going through an integer register spares it one of them.
+// Processors with bf16 instructions are later designs, on which this has not been measured.
+WB_INLINE Floats splat_without_vector_load(const float* value) {
+#if defined(__AVX512F__) && !defined(__AVX512BF16__)
+  Floats v;
+  asm("vpbroadcastd %1, %0" : "=v"(v) : "r"(load<int32_t>(value)));
+  return v;
+#else
+  return splat(*value);
+#endif
+}
+
+// Stops the compiler from loading `v` again for each use: the inner loop has no load to spare.
+WB_INLINE void keep_in_register([[maybe_unused]] Floats& v) {
+#if defined(__AVX2__)
+  asm("" : "+v"(v));
+#endif
+}
+
+// Bit i is set if lane i is not zero. NaN is not zero.
+WB_INLINE uint32_t nonzero_lanes(Floats v) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(v, Floats{}, _CMP_NEQ_UQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(_mm256_cmp_ps(v, Floats{}, _CMP_NEQ_UQ));
+#else
+  const Ints bits = (v != 0) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+// The addresses need not be valid.
+template <int Lines>
+WB_INLINE void prefetch_to_l2(const float* first, int64_t stride = kLineFloats) {
+  WB_UNROLL
+  for (int i = 0; i < Lines; i++) __builtin_prefetch(first + i * stride, 0, 2);
+}
+
+// Writes past the caches, where a vector fills a whole line. `to` must be aligned to one.
+WB_INLINE void stream(float* to, Floats v) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, v);
+#else
+  store(to, v);
+#endif
+}
+
+// Makes this thread's streamed writes visible to the others.
+WB_INLINE void finish_streaming() {
+#if defined(__AVX512F__)
+  _mm_sfence();
+#endif
+}
+
+// Writes lanes that hold 0 or 1 as kLanes bytes.
+WB_INLINE void store_as_bytes(uint8_t* to, Ints v) {
+#if defined(__AVX512F__)
+  store(to, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)v));
+#elif defined(__AVX2__)
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(words, words));
+#else
+  WB_UNROLL
+  for (int i = 0; i < kLanes; i++) to[i] = v[i];
+#endif
+}
+
+// Lane i of the result is lane Pick::lane(i) of a and b laid end to end.
+template <class Pick, class Vector, int... I>
+WB_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pick::lane(I)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pick::lane(I)...});
+#endif
+}
+
+// Interleaves runs of `Run` lanes from the low or the high half of each span of `Span` lanes.
+template <int Run, int Span, int High>
+struct Interleave {
+  static constexpr int lane(int i) {
+    const int run = i % Span / Run;
+    return run % 2 * kLanes + i / Span * Span + High * Span / 2 + run / 2 * Run + i % Run;
+  }
+};
+
+template <int Run, int Span, class Vector>
+WB_INLINE void interleave(Vector& a, Vector& b) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  const Vector low = shuffle<Interleave<Run, Span, 0>>(a, b, lanes);
+  b = shuffle<Interleave<Run, Span, 1>>(a, b, lanes);
+  a = low;
+}
+
+// Transposes each 4x4 square of four vectors. It is its own inverse.
+template <class Vector>
+WB_INLINE void transpose_quads(Vector* v) {
+  interleave<1, 4>(v[0], v[1]);
+  interleave<1, 4>(v[2], v[3]);
+  interleave<2, 4>(v[0], v[2]);
+  interleave<2, 4>(v[1], v[3]);
+  std::swap(v[1], v[2]);
+}
+
+// Swaps the two off-diagonal Size x Size squares in each square of twice that size.
+template <int Size>
+WB_INLINE void swap_squares(Floats* v) {
+  if constexpr (Size < kLanes) {
+    WB_UNROLL
+    for (int i = 0; i < kLanes; i++) {
+      if (!(i & Size)) interleave<Size, 2 * Size>(v[i], v[i + Size]);
+    }
+    swap_squares<2 * Size>(v);
+  }
+}
+
+template <bool Stream = false>
+WB_INLINE void transpose_square(const float* from, int64_t from_stride, float* to,
+                                int64_t to_stride) {
+  Floats v[kLanes];
+  WB_UNROLL
+  for (int i = 0; i < kLanes; i++) v[i] = load(from + i * from_stride);
+  WB_UNROLL
+  for (int i = 0; i < kLanes; i += 4) transpose_quads(v + i);
+  swap_squares<4>(v);
+  WB_UNROLL
+  for (int i = 0; i < kLanes; i++)
+    Stream ? stream(to + i * to_stride, v[i]) : store(to + i * to_stride, v[i]);
+}
+
+// to[c][r] = from[r][c], for any size. Touches nothing outside the two rectangles.
+inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride,
+                      int rows, int columns) {
+  const int whole_rows = rows / kLanes * kLanes, whole_columns = columns / kLanes * kLanes;
+  for (int r = 0; r < whole_rows; r += kLanes) {
+    for (int c = 0; c < whole_columns; c += kLanes) {
+      transpose_square(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
+    }
+  }
+  for (int r = whole_columns == columns ? whole_rows : 0; r < rows; r++) {
+    for (int c = r < whole_rows ? whole_columns : 0; c < columns; c++) {
+      to[c * to_stride + r] = from[r * from_stride + c];
+    }
+  }
+}
+
+}  // namespace wb
