@@ -1,0 +1,76 @@
+"""The errors that users see, and the checks that word them."""
+
+import difflib
+import inspect
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+class WorkbenchError(Exception):
+    """A failure whose message says all there is to say: commands print it with no traceback."""
+
+
+class InputError(WorkbenchError, ValueError):
+    """An argument, a config or a data file was refused."""
+
+
+class BackendError(WorkbenchError, RuntimeError):
+    """A back end cannot run on this machine."""
+
+
+class TrainingError(WorkbenchError, RuntimeError):
+    """Training cannot go on."""
+
+
+class WorkbenchWarning(UserWarning):
+    """The library did something other than what was most likely wanted, and says what."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, WorkbenchWarning, stacklevel=3)
+
+
+def unknown(kind: str, given: object, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among `choices`, with the nearest one that is."""
+    names = list(choices)
+    message = f"unknown {kind} {given!r}."
+    if nearest := difflib.get_close_matches(str(given).lower(), names, n=1, cutoff=0.4):
+        message += f" Did you mean {nearest[0]!r}?"
+    shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return InputError(f"{message} Choices: {shown or 'none'}.")
+
+
+def require_choice(kind: str, given: object, choices: Iterable[str]) -> None:
+    names = list(choices)
+    if given not in names:
+        raise unknown(kind, given, names)
+
+
+def require_int(name: str, value: Any, least: int = 1, most: float = math.inf) -> None:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (whole and least <= value <= most):
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+def require_number(name: str, value: Any, least: float = 0, most: float = math.inf) -> None:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and math.isfinite(value) and least <= value <= most):
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{name} must be a number {bounds}, not {value!r}.")
+
+
+def require_type(name: str, value: object, kind: Any, description: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {description}, not {value!r}.")
+
+
+def require_options(target: Callable[..., Any], options: Iterable[str], prefix: str = "") -> None:
+    """Refuses a keyword that `target` does not take."""
+    parameters = inspect.signature(target).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        for key in options:
+            require_choice("key", f"{prefix}{key}", [prefix + name for name in parameters])

@@ -1,0 +1,145 @@
+"""Our own vectorised kernels. They compute in fp32, and 16-bit tensors are converted for them."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from workbench._errors import BackendError
+from workbench.backends.masked import MaskedBackend
+from workbench.native.cpu import CpuKernels
+from workbench.patterns import NM, Pattern
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+# Where forward + backward breaks even with dense torch (docs/performance.md): packing a weight costs
+# what the kernel saves on _PACKING_TOKENS tokens, and a call what it saves on _CALL_WORK products.
+_PACKING_TOKENS = 320
+_CALL_WORK = 32_000_000
+_LEAST_FEATURES = 128
+
+
+class CpuBackend(MaskedBackend):
+    name = "cpu"
+
+    def __init__(self, kernels: CpuKernels) -> None:
+        self.kernels = kernels
+
+    def objection(self, weight: Tensor) -> str | None:
+        if not weight.is_cpu:
+            return f"the weight is on {weight.device}"
+        if weight.dtype not in _DTYPES:
+            return f"no kernel for {weight.dtype}"
+        return None
+
+    def why_slower(self, weight: Tensor) -> str | None:
+        if self.kernels.instruction_set == "generic":
+            return "dense is faster without AVX2 or NEON"
+        if has_fast_dense_product(weight.dtype):
+            return f"dense is faster with this processor's {weight.dtype} units"
+        if min(weight.shape) < _LEAST_FEATURES:
+            return f"dense is faster below {_LEAST_FEATURES} features"
+        return None
+
+    def least_tokens(self, weight: Tensor) -> int:
+        return _PACKING_TOKENS + _CALL_WORK // weight.numel()
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not (x.numel() and weight.numel()):
+            return super().linear(x, weight, bias)
+        packed = self.kernels.pack(weight.float())
+        bias = None if bias is None else bias.float()
+        return self.kernels.product(x.float(), packed, len(weight), bias).to(x.dtype)
+
+    def choose(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
+        if not (isinstance(pattern, NM) and self._selects(weight, pattern)):
+            return super().choose(weight, pattern, by_sign)
+        mask = weight.new_empty(weight.shape, dtype=torch.bool)
+        self.kernels.select(weight.float().contiguous(), pattern.transposable, by_sign, mask=mask)
+        return mask
+
+    def pruned(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
+        if not (isinstance(pattern, NM) and self._selects(weight, pattern) and _plain(weight)):
+            return super().pruned(weight, pattern, by_sign)
+        pruned = weight.new_empty(weight.shape)
+        self.kernels.select(weight, pattern.transposable, by_sign, pruned=pruned)
+        return pruned
+
+    def prune_(self, weight: Tensor, pattern: Pattern, mask: Tensor, copy: Tensor | None) -> None:
+        if (
+            isinstance(pattern, NM)
+            and self._selects(weight, pattern)
+            and _plain(weight, copy, mask=mask)
+        ):
+            self.kernels.select(weight, pattern.transposable, mask=mask, pruned=weight, copy=copy)
+        else:
+            super().prune_(weight, pattern, mask, copy)
+
+    def apply_mask_(self, values: Tensor, mask: Tensor, copy: Tensor | None = None) -> None:
+        if _plain(values, copy, mask=mask):
+            self.kernels.apply_mask(values, mask, copy)
+        else:
+            super().apply_mask_(values, mask, copy)
+
+    def restore_(
+        self,
+        weight: Tensor,
+        latent: Tensor,
+        mask: Tensor,
+        grad: Tensor | None = None,
+        decay: float = 0.0,
+    ) -> None:
+        if _plain(weight, latent, grad, mask=mask):
+            self.kernels.restore(weight, latent, mask, grad, decay)
+        else:
+            super().restore_(weight, latent, mask, grad, decay)
+
+    def _selects(self, weight: Tensor, pattern: NM) -> bool:
+        matrix = weight.ndim == 2 and weight.numel() > 0
+        return (pattern.n, pattern.m) == (2, 4) and matrix and not self.objection(weight)
+
+    def self_test(self) -> None:
+        """Guards against a miscompiled library, on small integers for which fp32 is exact."""
+        generator = torch.Generator().manual_seed(0)
+        weight, x, dy, bias = (
+            torch.randint(-9, 10, shape, generator=generator, dtype=torch.float32, device="cpu")
+            for shape in ((38, 263), (99, 263), (99, 38), (38,))
+        )
+        pattern = NM(2, 4, transposable=True)
+        pruned = MaskedBackend().pruned(weight, pattern)
+        for part, ours, expected in (
+            ("mask", self.pruned(weight, pattern), pruned),
+            ("forward", self.linear(x, pruned, bias), x.double() @ pruned.double().T + bias),
+            ("input gradient", self.linear(dy, pruned.T, None), dy.double() @ pruned.double()),
+        ):
+            if not torch.equal(ours.double(), expected.double()):
+                raise BackendError(
+                    f"the compiled kernels failed their self-test ({part}). "
+                    "Try another compiler in CXX, and unset WORKBENCH_CXXFLAGS."
+                )
+
+
+@functools.cache
+def has_fast_dense_product(dtype: torch.dtype) -> bool:
+    """Whether the processor multiplies this 16-bit type itself, at twice fp32's rate or more."""
+    features = {
+        torch.bfloat16: ("_is_avx512_bf16_supported", "_is_amx_tile_supported"),
+        torch.float16: ("_is_amx_fp16_supported",),
+    }
+    return any(getattr(torch.cpu, name, bool)() for name in features.get(dtype, ()))
+
+
+def _plain(first: Tensor, *others: Tensor | None, mask: Tensor | None = None) -> bool:
+    """Whether native code can treat all of these as flat arrays of one length."""
+    wanted = [(t, torch.float32) for t in (first, *others)] + [(mask, torch.bool)]
+    return all(
+        t is None
+        or (
+            t.dtype == dtype
+            and t.is_cpu
+            and t.shape == first.shape
+            and not t.is_sparse
+            and t.is_contiguous()
+        )
+        for t, dtype in wanted
+    )

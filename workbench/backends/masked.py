@@ -1,0 +1,63 @@
+"""Every operation in plain torch: runs anywhere, and is the oracle for the other back ends."""
+
+import torch
+from torch import Tensor
+
+from workbench.patterns import Pattern
+
+
+class MaskedBackend:
+    """Also the base of the other back ends, which override what they can do faster.
+
+    No method records gradients. A name that ends in `_` writes to its arguments.
+    """
+
+    name = "masked"
+
+    def objection(self, weight: Tensor) -> str | None:
+        """Why this back end has no product for this weight, if it has none."""
+        return None
+
+    def why_slower(self, weight: Tensor) -> str | None:
+        """Why stock torch is the faster product for this weight at any batch size, if it is."""
+        return None
+
+    def least_tokens(self, weight: Tensor) -> int:
+        """The smallest input on which this back end's product is expected to beat stock torch."""
+        return 0
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """x: (tokens, in_features). Equals the stock product for any weight, sparse or not."""
+        return torch.nn.functional.linear(x, weight, bias)
+
+    def choose(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
+        """The mask of the largest magnitudes, or values. weight: (..., outputs, reduction)."""
+        return pattern.choose(weight if by_sign else weight.abs())
+
+    def pruned(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
+        return torch.where(self.choose(weight, pattern, by_sign), weight, 0).contiguous()
+
+    def prune_(self, weight: Tensor, pattern: Pattern, mask: Tensor, copy: Tensor | None) -> None:
+        """Chooses `mask` by magnitude, then does `apply_mask_`."""
+        mask.copy_(self.choose(weight, pattern))
+        self.apply_mask_(weight, mask, copy)
+
+    def apply_mask_(self, values: Tensor, mask: Tensor, copy: Tensor | None = None) -> None:
+        """Saves `values` in `copy`, then zeroes them outside the mask."""
+        if copy is not None:
+            copy.copy_(values)
+        values.masked_fill_(~mask, 0)
+
+    def restore_(
+        self,
+        weight: Tensor,
+        latent: Tensor,
+        mask: Tensor,
+        grad: Tensor | None = None,
+        decay: float = 0.0,
+    ) -> None:
+        """Puts `latent` back where the weight is pruned and nobody has written to it since, and
+        adds `decay` times the pruned entries to `grad`."""
+        weight.copy_(torch.where(mask | (weight != 0), weight, latent))
+        if grad is not None:
+            grad.add_(weight.masked_fill(mask, 0), alpha=decay)

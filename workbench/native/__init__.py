@@ -1,0 +1,1 @@
+"""Compiles kernels/, caches the result and loads it. Private."""

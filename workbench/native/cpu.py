@@ -1,0 +1,81 @@
+"""kernels/cpu/api.h, on tensors. Callers pass non-empty fp32 CPU tensors of matching shapes."""
+
+import ctypes
+from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from workbench._errors import BackendError
+
+_P, _N = c_void_p, c_int64
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "wb_instruction_set": (c_char_p, []),
+    "wb_packed_bytes": (_N, [_N, _N]),
+    "wb_pack": (None, [_P, _N, _N, _N, _N, _P, c_int]),
+    "wb_product": (c_int, [_P, _N, _N, _P, _N, _N, _P, _P, c_int]),
+    "wb_select": (None, [_P, _N, _N, c_int, c_int, _P, _P, _P, c_int]),
+    "wb_restore": (None, [_P, _P, _P, _P, c_float, _N, c_int]),
+    "wb_apply_mask": (None, [_P, _P, _P, _N, c_int]),
+}
+
+
+class CpuKernels:
+    def __init__(self, library: Path) -> None:
+        try:
+            self._library = ctypes.CDLL(str(library))
+        except OSError as error:
+            raise BackendError(
+                f"the compiled kernels cannot be loaded ({error}). "
+                "Try another compiler in CXX, or another folder in WORKBENCH_CACHE."
+            ) from None
+        for name, (result, arguments) in _SIGNATURES.items():
+            function = getattr(self._library, name)
+            function.restype, function.argtypes = result, arguments
+        self.instruction_set: str = self._library.wb_instruction_set().decode()
+
+    def _call(self, name: str, *arguments: Tensor | float | None) -> int:
+        plain = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
+        return getattr(self._library, name)(*plain, torch.get_num_threads())
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """weight: (rows, columns), with any strides."""
+        if 1 not in weight.stride():
+            weight = weight.contiguous()
+        packed = weight.new_empty(self._library.wb_packed_bytes(*weight.shape), dtype=torch.uint8)
+        self._call("wb_pack", weight, *weight.shape, *weight.stride(), packed)
+        return packed
+
+    def product(self, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
+        """x: (tokens, columns), with any strides. Returns (tokens, rows)."""
+        if x.stride(1) != 1:
+            x = x.contiguous()
+        bias = None if bias is None else bias.contiguous()
+        tokens, columns = x.shape
+        y = x.new_empty(tokens, rows)
+        if self._call("wb_product", x, tokens, x.stride(0), packed, rows, columns, bias, y):
+            raise MemoryError("the CPU kernel could not allocate its scratch space")
+        return y
+
+    # The tensors below must all be contiguous.
+
+    def select(
+        self,
+        weight: Tensor,
+        transposable: bool,
+        by_sign: bool = False,
+        *,
+        mask: Tensor | None = None,
+        pruned: Tensor | None = None,
+        copy: Tensor | None = None,
+    ) -> None:
+        self._call("wb_select", weight, *weight.shape, transposable, by_sign, mask, pruned, copy)
+
+    def restore(
+        self, weight: Tensor, latent: Tensor, mask: Tensor, grad: Tensor | None, decay: float
+    ) -> None:
+        self._call("wb_restore", weight, latent, mask, grad, decay, weight.numel())
+
+    def apply_mask(self, values: Tensor, mask: Tensor, copy: Tensor | None) -> None:
+        self._call("wb_apply_mask", values, mask, copy, values.numel())

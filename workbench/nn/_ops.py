@@ -1,0 +1,147 @@
+"""The two torch operators behind every accelerated module, with their autograd.
+
+The back end is looked up inside each operator, out of the compiler's sight, so the first call may
+come from within `torch.compile(fullgraph=True)`. Where nothing is tracing, the same functions are
+called directly, since the trip through the dispatcher costs as much as a small layer.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench import backends
+from workbench._errors import InputError
+from workbench.backends.cpu import has_fast_dense_product
+from workbench.backends.masked import MaskedBackend
+from workbench.patterns import NM
+
+_PATTERN = NM(2, 4, transposable=True)
+
+
+def sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    """`torch.nn.functional.linear`, skipping the zeros of `weight`."""
+    if _needs_plain_torch(backend) or x.is_nested or x.layout != torch.strided or x.ndim == 0:
+        return nn.functional.linear(x, weight, bias)
+    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
+        x, weight = _autocast(x), _autocast(weight)
+        bias = None if bias is None else _autocast(bias)
+    rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
+    if not _fit(rows, weight, bias):  # let the stock function raise its own error
+        return nn.functional.linear(x, weight, bias)
+    if _is_traced(x, weight):
+        y = _linear_op(rows, weight, bias, backend)
+    elif _choose(backend, weight, len(rows)) is backends.MASKED:
+        return nn.functional.linear(x, weight, bias)
+    else:
+        y = _EagerLinear.apply(rows, weight, bias, backend)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def prune_straight_through(weight: Tensor, by_sign: bool, backend: str) -> Tensor:
+    """`weight` pruned to 2:4t, with the gradient of the identity."""
+    if _needs_plain_torch(backend):
+        fixed = weight.detach()
+        return torch.where(backends.MASKED.choose(fixed, _PATTERN, by_sign), weight, weight - fixed)
+    return (_prune_op if _is_traced(weight) else _EagerPrune.apply)(weight, by_sign, backend)
+
+
+def _needs_plain_torch(backend: str) -> bool:
+    # torch.func's transforms cannot differentiate a custom operator.
+    return backend == "masked" or torch._C._are_functorch_transforms_active()
+
+
+def _is_traced(*tensors: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or any(type(t) not in (Tensor, nn.Parameter) for t in tensors)
+    )
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
+
+
+def _fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if x.ndim != 2 or weight.ndim != 2 or x.shape[1] != weight.shape[1]:
+        return False
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
+    return all(t is None or (t.dtype == x.dtype and t.device == x.device) for t in (weight, bias))
+
+
+def _choose(backend: str, weight: Tensor, tokens: int) -> MaskedBackend:
+    chosen = backends.resolve(backend, weight.device)
+    slower = backend == "auto" and (
+        chosen.why_slower(weight) or tokens < chosen.least_tokens(weight)
+    )
+    return backends.MASKED if slower or chosen.objection(weight) else chosen
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    """x: (tokens, in_features)."""
+    if not _fit(x, weight, bias):
+        raise InputError("sparse_linear needs matching shapes, dtypes and devices.")
+    return _choose(backend, weight, len(x)).linear(x, weight, bias)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, ctx.backend = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+
+def _gradients(ctx: Any, dy: Tensor, product: Callable[..., Tensor]) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+    return (
+        product(dy, weight.T, None, ctx.backend) if wants_x else None,
+        _weight_gradient(dy, x) if wants_weight else None,
+        dy.sum(0) if wants_bias else None,
+        None,
+    )
+
+
+def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+    if dy.is_cpu and dy.element_size() == 2 and not has_fast_dense_product(dy.dtype):
+        return (dy.T.float() @ x.float()).to(dy.dtype)  # torch's emulated product is far slower
+    return dy.T @ x
+
+
+class _EagerLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        y = _linear(*inputs)
+        _save(ctx, inputs, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        direct = not torch.is_grad_enabled() and not _is_traced(grads[0])
+        return _gradients(ctx, grads[0], _linear if direct else _linear_op)
+
+
+def _prune(weight: Tensor, by_sign: bool, backend: str) -> Tensor:
+    return backends.resolve(backend, weight.device).pruned(weight, _PATTERN, by_sign)
+
+
+class _EagerPrune(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        return _prune(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return grads[0], None, None
+
+
+_linear_op = torch.library.custom_op("workbench::sparse_linear", _linear, mutates_args=())
+_linear_op.register_fake(lambda x, weight, bias, backend: x.new_empty(x.shape[0], weight.shape[0]))
+_linear_op.register_autograd(lambda ctx, dy: _gradients(ctx, dy, _linear_op), setup_context=_save)
+
+_prune_op = torch.library.custom_op("workbench::prune_2to4t", _prune, mutates_args=())
+_prune_op.register_fake(lambda weight, by_sign, backend: weight.new_empty(weight.shape))
+_prune_op.register_autograd(_EagerPrune.backward)

@@ -1,0 +1,107 @@
+"""A Linear that prunes its dense weight to 2:4 along both axes on every forward."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from workbench import backends
+from workbench._errors import InputError, require_choice
+from workbench.nn import _reclass
+from workbench.nn._accelerated import decelerate
+from workbench.nn._ops import prune_straight_through, sparse_linear
+
+_BY_MAGNITUDE, _BY_SIGN = "largest_abs_values_greedy", "largest_values_greedy"
+
+
+class SemiSparseLinear(nn.Linear):
+    """Keeps a dense weight, computes with its 2:4t part, and gives it a dense gradient.
+
+    `algorithm` ranks the entries of each 4x4 tile: "largest_abs_values_greedy" by magnitude (the
+    default), or "largest_values_greedy" by signed value, as torchao does.
+    """
+
+    _stock_class = nn.Linear
+    algorithm: str
+    backend: str
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        algorithm: str | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        check_options(self, algorithm, backend)
+        convert(self, type(self), algorithm, backend)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = prune_straight_through(self.weight, self.algorithm == _BY_SIGN, self.backend)
+        return sparse_linear(input, weight, self.bias, self.backend)
+
+    @classmethod
+    def from_dense(
+        cls, linear: nn.Linear, algorithm: str | None = None, *, backend: str = "auto"
+    ) -> Self:
+        """A new layer that shares `linear`'s Parameters. `linear` is left as it is."""
+        if reason := _reclass.objection(linear, None):
+            raise InputError(f"cannot make a {cls.__name__} of this layer: {reason}.")
+        check_options(linear, algorithm, backend)
+        layer = _twin(linear)
+        convert(layer, cls, algorithm, backend)
+        return layer
+
+    def to_dense(self, semi_sparse_linear: "SemiSparseLinear | None" = None) -> nn.Linear:
+        """A stock layer that shares the Parameters, and so has the dense, unpruned weight.
+
+        `layer.to_dense()`, `SemiSparseLinear.to_dense(layer)` and `layer.to_dense(layer)` agree.
+        """
+        layer = _twin(self if semi_sparse_linear is None else semi_sparse_linear)
+        revert(layer)
+        return layer
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, algorithm={self.algorithm}, backend={self.backend}"
+
+
+def check_options(linear: nn.Linear, algorithm: str | None, backend: str) -> None:
+    require_choice("algorithm", algorithm or _BY_MAGNITUDE, [_BY_MAGNITUDE, _BY_SIGN])
+    if backend != "auto":
+        backends.resolve(backend, linear.weight.device)
+
+
+def convert(
+    layer: nn.Linear, cls: type[SemiSparseLinear], algorithm: str | None, backend: str
+) -> None:
+    decelerate(layer)
+    _reclass.specialise(layer, cls)
+    vars(layer).update(algorithm=algorithm or _BY_MAGNITUDE, backend=backend)
+    if _keep_parent_unfused not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(_keep_parent_unfused)
+
+
+def revert(layer: SemiSparseLinear) -> None:
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        if hook is _keep_parent_unfused:
+            del layer._forward_pre_hooks[key]
+    del layer.algorithm, layer.backend
+    _reclass.restore(layer)
+
+
+def _keep_parent_unfused(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+    """In evaluation, TransformerEncoderLayer reads its children's weights (ours is dense) and never
+    calls them, unless one of them has a hook."""
+
+
+def _twin(module: nn.Module) -> Any:
+    """A second module with the same Parameters, and its own tables of them and of hooks."""
+    twin = object.__new__(type(module))
+    for key, value in vars(module).items():
+        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | set) else value
+    return twin

@@ -1,0 +1,55 @@
+"""Turns a model's Linears into run-time 2:4 layers and back, in place."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from torch import nn
+
+from workbench._errors import InputError, require_choice, require_type
+from workbench.nn import _reclass
+from workbench.nn._semi_sparse import SemiSparseLinear, check_options, convert, revert
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def swap_linear_with_semi_sparse_linear(
+    model: Model,
+    config: Mapping[str, type[SemiSparseLinear]],
+    algorithm: str | None = None,
+    *,
+    backend: str = "auto",
+) -> Model:
+    """Gives each named Linear the class that `config` maps it to, and returns the model.
+
+    The name of the model itself is "". Modules, Parameters and hooks stay the same objects, so an
+    existing optimizer goes on working. If any entry is refused, nothing is changed.
+    """
+    require_type("config", config, Mapping, "a mapping from module name to class")
+    if not config:
+        raise InputError("config is empty, so no layer would be swapped.")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    linears = {name: m for name, m in modules.items() if isinstance(m, nn.Linear)}
+    for name, cls in config.items():
+        if name in modules and name not in linears:
+            raise InputError(
+                f"cannot swap {name!r}: it is a {type(modules[name]).__name__}, not a Linear."
+            )
+        require_choice("layer", name, linears)
+        if not (isinstance(cls, type) and issubclass(cls, SemiSparseLinear)):
+            raise InputError(
+                f"config[{name!r}] must be SemiSparseLinear or a subclass, not {cls!r}."
+            )
+        if reason := _reclass.objection(linears[name], modules[name.rpartition(".")[0]]):
+            raise InputError(f"cannot swap {name!r}: {reason}. wb.sparsify can prune such a layer.")
+        check_options(linears[name], algorithm, backend)
+    for name, cls in config.items():
+        convert(linears[name], cls, algorithm, backend)
+    return model
+
+
+def swap_semi_sparse_linear_with_linear(model: Model) -> Model:
+    """Makes every run-time 2:4 layer a stock one with its dense weight, and returns the model."""
+    for module in model.modules():
+        if isinstance(module, SemiSparseLinear):
+            revert(module)
+    return model
