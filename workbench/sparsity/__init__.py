@@ -1,0 +1,1 @@
+"""The Sparsifier and its parts. Private: the public names are in `workbench`."""

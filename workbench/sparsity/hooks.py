@@ -1,0 +1,88 @@
+"""Ties a Sparsifier's work to `optimizer.step()` and `model.load_state_dict()`."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+# The function that torch wraps around every `step`, and which calls the hooks.
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+class Stepper(Protocol):
+    def unmask(self) -> None:
+        """Puts the dense weights in place."""
+
+    def remask(self) -> None:
+        """Puts the effective weights in place, under the same masks."""
+
+    def before_step(self, grad_scale: float) -> None:
+        """Does `unmask`, and the method's work on the finished gradient."""
+
+    def after_step(self) -> None: ...
+
+
+def hook_optimizer(optimizer: Optimizer, stepper: Stepper) -> list[RemovableHandle]:
+    def around(closure: Callable[[], Any]) -> Callable[[], Any]:
+        """A closure runs inside the step, where it would otherwise see the dense weights."""
+
+        def evaluate() -> Any:
+            stepper.remask()
+            loss = closure()
+            stepper.before_step(1.0)
+            return loss
+
+        return evaluate
+
+    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if not _counts(optimizer):
+            return None
+        if len(args) > 1 and callable(args[1]):
+            stepper.unmask()
+            return (args[0], around(args[1]), *args[2:]), kwargs
+        if callable(kwargs.get("closure")):
+            stepper.unmask()
+            return args, {**kwargs, "closure": around(kwargs["closure"])}
+        scale = getattr(optimizer, "grad_scale", None)
+        stepper.before_step(1.0 if scale is None else float(scale))
+        return None
+
+    def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if _counts(optimizer):
+            stepper.after_step()
+
+    return [
+        optimizer.register_step_pre_hook(torch.compiler.disable(before)),
+        optimizer.register_step_post_hook(torch.compiler.disable(after)),
+    ]
+
+
+def _counts(optimizer: Optimizer) -> bool:
+    """False for a step that GradScaler tells a fused optimizer to skip, and for `super().step()`."""
+    if bool(getattr(optimizer, "found_inf", None)):
+        return False
+    # Read from the stack, because a counter would stay raised after a step that threw.
+    depth = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        depth += frame.f_code is _STEP_WRAPPER and frame.f_locals["args"][0] is optimizer
+        frame = frame.f_back
+    return depth <= 1
+
+
+class LoadHook:
+    """A module's post-load hook that does nothing in a deep copy or a pickle of the module."""
+
+    def __init__(self, callback: Callable[[], None] | None = None) -> None:
+        self._callback = callback
+
+    def __call__(self, module: torch.nn.Module, incompatible_keys: object) -> None:
+        if self._callback is not None:
+            self._callback()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoadHook, ()

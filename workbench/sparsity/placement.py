@@ -1,0 +1,45 @@
+"""Decides which back end computes each layer's product, and says why."""
+
+from dataclasses import dataclass
+
+from workbench import backends
+from workbench.nn import _accelerated, _reclass
+from workbench.sparsity.layer import Layer
+
+STOCK = "torch"  # the back end of a layer that is not pruned
+
+
+@dataclass(frozen=True)
+class Placement:
+    backend: str
+    note: str | None = None
+
+
+def place(layer: Layer, requested: str) -> Placement:
+    backend, weight = layer.backend, layer.parameter
+    if backend is backends.MASKED:
+        note = None if requested == "masked" else f"no kernel could be loaded for {weight.device}"
+        return Placement(backend.name, note)
+    objections = [_reclass.objection(use.module, use.parent) for use in layer.uses]
+    reason = objections[0] if all(objections) else backend.objection(weight)
+    if reason is None and requested == "auto":
+        reason = backend.why_slower(weight)
+        if reason is None and layer.pattern.sparsity < 0.5:
+            reason = "dense is faster below 50% sparsity"
+        if reason is None:
+            return Placement(
+                backend.name, f"stock torch below {backend.least_tokens(weight)} tokens"
+            )
+    return Placement(backends.MASKED.name, reason) if reason else Placement(backend.name)
+
+
+def install(layer: Layer, requested: str | None) -> None:
+    """Puts the layer's modules on the kernel if it is to run there now, and else on stock torch."""
+    on_kernel = (
+        requested and layer.sparse and place(layer, requested).backend != backends.MASKED.name
+    )
+    for use in layer.uses:
+        if requested and on_kernel and not _reclass.objection(use.module, use.parent):
+            _accelerated.accelerate(use.module, requested)
+        else:
+            _accelerated.decelerate(use.module)

@@ -1,0 +1,25 @@
+"""What was done to each weight."""
+
+from dataclasses import dataclass
+
+from workbench._table import table
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    pattern: str  # "dense" if the layer is not pruned
+    backend: str  # "torch" if the layer is not pruned
+    sparsity: float  # counted from the weight's zeros
+    skipped: str | None = None
+    note: str | None = None  # when and why the layer runs on stock torch
+
+
+class Report(dict[str, LayerReport]):
+    """Maps parameter names to records, and prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [("layer", "pattern", "back end", "sparsity", "note")]
+        for name, record in self.items():
+            note = f"skipped: {record.skipped}" if record.skipped else record.note or ""
+            rows.append((name, record.pattern, record.backend, f"{record.sparsity:.1%}", note))
+        return table(rows)
