@@ -1,0 +1,38 @@
+# docs/configuration.md explains every key. An interval is an int of steps, or a float fraction of the run.
+defaults:
+  - _self_
+  - model: gpt
+  - data: python_source
+  - task: next_token
+  - method: sr_ste
+  - schedule: constant
+  - optimizer: adamw
+  - lr_schedule: cosine
+
+name: run
+pattern: "2:4t"
+sparsity: null
+layers: null
+exclude: [head]
+backend: auto
+seed: 0
+out: null
+
+trainer:
+  steps: 500
+  batch_size: 16
+  clip_norm: null
+  threads: null
+  log_every: 0.02
+  eval_every: 0.2
+  snapshot_every: 0.1
+  checkpoint_every: 0.25
+  compare_dense: true
+  progress: true
+
+wandb:
+  mode: auto
+  project: null
+  entity: null
+  group: null
+  tags: null

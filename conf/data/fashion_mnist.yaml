@@ -1,0 +1,2 @@
+_target_: workbench.data.FashionMNIST
+root: null

@@ -1,0 +1,4 @@
+_target_: workbench.data.PythonSource
+context: 128
+eval_windows: 256
+root: null

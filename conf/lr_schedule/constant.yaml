@@ -1,0 +1,2 @@
+_target_: workbench.lr_schedules.Constant
+warmup: 0

@@ -1,0 +1,2 @@
+_target_: workbench.methods.SRSTE
+decay: 2.0e-4

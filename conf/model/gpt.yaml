@@ -1,0 +1,4 @@
+_target_: workbench.models.GPT
+width: 256
+depth: 2
+heads: 4

@@ -1,0 +1,2 @@
+_target_: workbench.tasks.Classification
+label_smoothing: 0.0

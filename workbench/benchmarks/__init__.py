@@ -1,0 +1,1 @@
+"""The cases behind `python -m workbench.bench`. Private."""

@@ -1,0 +1,144 @@
+"""What is timed. Each case checks our result against stock torch before it is timed."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from workbench import backends
+from workbench._errors import BackendError
+from workbench.models import GPT
+from workbench.nn import SemiSparseLinear
+from workbench.nn._ops import sparse_linear
+from workbench.patterns import make_mask
+from workbench.sparsity.sparsify import sparsify
+from workbench.training.experiment import Learner
+from workbench.training.tasks import NextToken
+
+Work = Callable[[], object]
+Shape = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    tokens: int = 2048
+    shapes: tuple[Shape, ...] = ((3072, 768), (768, 3072), (1024, 1024))
+    width: int = 512
+    depth: int = 4
+    context: int = 128
+
+
+@dataclass(frozen=True)
+class Case:
+    work: str
+    shape: str
+    tokens: int
+    dense: Work
+    ours: Work
+    error: float  # the largest difference from stock torch, relative to the largest value
+
+
+def compare(work: str, ours: list[Tensor], expected: list[Tensor]) -> float:
+    pairs = zip(ours, expected, strict=True)
+    errors = torch.stack([(a - b).abs().max() / b.abs().max().clamp(1e-30) for a, b in pairs])
+    error = errors.max().item()
+    if not error < 1e-4:
+        raise BackendError(f"{work}: our result differs from stock torch's by {error:.1e}.")
+    return error
+
+
+def _product(work: str, pattern: str, shape: Shape, tokens: int, packed_once: bool = False) -> Case:
+    weight = torch.randn(shape)
+    weight *= make_mask(weight.abs(), pattern)
+    bias: Tensor | None = torch.randn(shape[0])
+    if work == "input gradient":
+        weight, bias = weight.T, None
+    x = torch.randn(tokens, weight.shape[1])
+    dense = functools.partial(nn.functional.linear, x, weight, bias)
+    ours = functools.partial(sparse_linear, x, weight, bias, "cpu")
+    if packed_once:
+        kernels = backends.load_cpu().kernels
+        ours = functools.partial(kernels.product, x, kernels.pack(weight), len(weight), bias)
+    work = f"{pattern} {work}, {'packed beforehand' if packed_once else 'with packing'}"
+    return Case(work, _name(shape), tokens, dense, ours, compare(work, [ours()], [dense()]))
+
+
+def _layer(shape: Shape, tokens: int) -> Case:
+    dense = nn.Linear(shape[1], shape[0])
+    ours, pruned = SemiSparseLinear.from_dense(dense, backend="cpu"), copy.deepcopy(dense)
+    pruned.weight.data *= make_mask(dense.weight.abs(), "2:4t")
+    x, dy = torch.randn(tokens, shape[1], requires_grad=True), torch.randn(tokens, shape[0])
+
+    def both_ways(layer: nn.Module) -> list[Tensor]:
+        y = layer(x)
+        return [y, *torch.autograd.grad(y, [x, *layer.parameters()], dy)]
+
+    work = "SemiSparseLinear forward + backward"
+    error = compare(work, both_ways(ours), both_ways(pruned))
+    return Case(
+        work, _name(shape), tokens, lambda: both_ways(dense), lambda: both_ways(ours), error
+    )
+
+
+def _name(shape: Shape) -> str:
+    return f"{shape[0]}x{shape[1]}"
+
+
+def gpt_learner(sizes: Sizes, backend: str | None) -> Learner:
+    """A GPT under 2:4t and SR-STE on `backend`, or with None a dense one that we never touch."""
+    torch.manual_seed(0)
+    model = GPT(256, sizes.context, sizes.width, sizes.depth, heads=max(1, sizes.width // 64))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    if backend:
+        sparsify(model, optimizer, "sr_ste", "2:4t", exclude="head", backend=backend)
+    return Learner(model, optimizer, NextToken(), clip_norm=None)
+
+
+def gpt_batch(sizes: Sizes) -> tuple[Tensor, Tensor]:
+    text = torch.randint(256, (max(1, sizes.tokens // sizes.context), sizes.context + 1))
+    return text[:, :-1], text[:, 1:]
+
+
+def gpt_name(sizes: Sizes) -> str:
+    return f"GPT {sizes.width} wide, {sizes.depth} deep"
+
+
+def _step(sizes: Sizes) -> Case:
+    dense, ours, masked = (gpt_learner(sizes, backend) for backend in (None, "cpu", "masked"))
+    batch = gpt_batch(sizes)
+
+    def gradients(learner: Learner) -> list[Tensor]:
+        learner.backward(batch)
+        return [p.grad for p in learner.model.parameters() if p.grad is not None]
+
+    work = "training step, 2:4t with SR-STE"
+    error = compare(work, gradients(ours), gradients(masked))
+    tokens = batch[0].numel()
+    return Case(
+        work, gpt_name(sizes), tokens, lambda: dense.step(batch), lambda: ours.step(batch), error
+    )
+
+
+def cases(group: str, sizes: Sizes) -> Iterator[Case]:
+    """Made one at a time, so that only one case's tensors are alive."""
+    if group == "forward":
+        yield from (
+            _product("forward", "2:4t", shape, sizes.tokens, True) for shape in sizes.shapes
+        )
+        yield from (_product("forward", "2:4t", shape, sizes.tokens) for shape in sizes.shapes)
+    elif group == "products":
+        for work, pattern in (
+            ("input gradient", "2:4t"),
+            ("forward", "2:4"),
+            ("input gradient", "2:4"),
+        ):
+            yield from (_product(work, pattern, shape, sizes.tokens) for shape in sizes.shapes)
+    elif group == "layer":
+        yield from (_layer(shape, sizes.tokens) for shape in sizes.shapes)
+    elif group == "small":
+        yield from (_layer(*small) for small in (((16, 16), 1), ((512, 512), 64)))
+    elif group == "step":
+        yield _step(sizes)

@@ -1,0 +1,118 @@
+"""`python -m workbench.bench`: runs the cases, and reports them as a table and as JSON."""
+
+import argparse
+import json
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench import backends
+from workbench._errors import InputError, require_choice, require_int
+from workbench._table import table
+from workbench._timing import interleave
+from workbench.benchmarks.cases import Case, Sizes, cases, gpt_name
+from workbench.benchmarks.memory import peak_megabytes
+from workbench.tracking.environment import describe_environment
+
+FORMAT = 1
+_GROUPS = ("forward", "products", "layer", "small", "step", "memory")
+_QUICK = Sizes(tokens=256, shapes=((256, 128),), width=128, depth=1)
+
+
+def bench_command(words: Sequence[str]) -> None:
+    options = _parse(words)
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+    instruction_set = backends.load_cpu().kernels.instruction_set
+    sizes = _QUICK if options.quick else Sizes()
+    results: dict[str, Any] = {
+        "format": FORMAT,
+        "environment": {**describe_environment(), "instruction_set": instruction_set},
+        "speed": [],
+    }
+    for group in options.only:
+        print(f"workbench: measuring {group}", file=sys.stderr, flush=True)
+        results["speed"] += [_time(case, options.rounds) for case in cases(group, sizes)]
+    if "memory" in options.only:
+        dense, ours = (peak_megabytes(sizes, backend) for backend in (None, "cpu"))
+        results["memory"] = {
+            "shape": gpt_name(sizes),
+            "dense_mb": dense,
+            "ours_mb": ours,
+            "ratio": ours / dense,
+        }
+    print(_tables(results), file=sys.stderr if options.json == "-" else sys.stdout)
+    if options.json == "-":
+        print(json.dumps(results, indent=1))
+    elif options.json:
+        Path(options.json).write_text(json.dumps(results, indent=1))
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m workbench.bench",
+        description="Times the CPU kernels beside dense torch in fp32, turn by turn.",
+    )
+    add = parser.add_argument
+    add("--only", nargs="+", default=_GROUPS, metavar="GROUP", help=f"of: {', '.join(_GROUPS)}")
+    add("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
+    add("--rounds", type=int, default=30, help="timings of each side; default: %(default)s")
+    add("--quick", action="store_true", help="tiny sizes, to see that it runs")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or to stdout")
+    options = parser.parse_args(words)
+    for group in options.only:
+        require_choice("group", group, _GROUPS)
+    require_int("--threads", options.threads, most=1024)
+    require_int("--rounds", options.rounds, least=2)
+    if options.json not in (None, "-"):
+        path = Path(options.json)
+        if path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"--json: {path} is not a file in a folder that exists.")
+    return options
+
+
+def _time(case: Case, rounds: int) -> dict[str, Any]:
+    dense, ours = interleave([case.dense, case.ours], rounds)
+    low, middle, high = statistics.quantiles([d / o for d, o in zip(dense, ours, strict=True)])
+    return {
+        "work": case.work,
+        "shape": case.shape,
+        "tokens": case.tokens,
+        "dense_ms": 1000 * statistics.median(dense),
+        "ours_ms": 1000 * statistics.median(ours),
+        "speedup": middle,
+        "speedup_quartiles": [low, high],
+        "error": case.error,
+    }
+
+
+def _tables(results: dict[str, Any]) -> str:
+    environment = results["environment"]
+    parts = [
+        f"{environment['processor']}, {environment['instruction_set']}, "
+        f"{environment['threads']} threads, torch {environment['versions']['torch']}"
+    ]
+    rows = [("work", "shape", "tokens", "dense ms", "ours ms", "speed-up", "quartiles", "error")]
+    rows += [
+        (
+            row["work"],
+            row["shape"],
+            str(row["tokens"]),
+            f"{row['dense_ms']:.2f}",
+            f"{row['ours_ms']:.2f}",
+            f"{row['speedup']:.2f}x",
+            "{:.2f}-{:.2f}".format(*row["speedup_quartiles"]),
+            f"{row['error']:.0e}",
+        )
+        for row in results["speed"]
+    ]
+    if results["speed"]:
+        parts.append(table(rows))
+    if "memory" in results:
+        line = "peak memory of the step, {shape}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
+        parts.append(line.format(**results["memory"]))
+    return "\n\n".join(parts)

@@ -1,0 +1,37 @@
+"""Peak memory of the training step. A process has only one peak, so each side gets its own."""
+
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from workbench.benchmarks.cases import Sizes, gpt_batch, gpt_learner
+
+_STEPS = 4
+
+
+def peak_megabytes(sizes: Sizes, backend: str | None) -> float:
+    """How far building the model and training it raises a fresh process's peak resident memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, sizes, backend, torch.get_num_threads()).result()
+
+
+def _measure(sizes: Sizes, backend: str | None, threads: int) -> float:
+    torch.set_num_threads(threads)
+    tiny = Sizes(tokens=8, width=8, depth=1, context=8)
+    gpt_learner(tiny, backend).step(gpt_batch(tiny))  # loads the libraries, which are not counted
+    before = _peak_bytes()
+    learner, batch = gpt_learner(sizes, backend), gpt_batch(sizes)
+    for _ in range(_STEPS):
+        learner.step(batch)
+    return (_peak_bytes() - before) / 1e6
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "linux":  # where getrusage would start from the parent's peak
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

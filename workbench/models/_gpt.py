@@ -1,0 +1,74 @@
+"""A pre-norm decoder with learned positions, after GPT-2 (Radford et al. 2019), with no biases."""
+
+import math
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from workbench._errors import InputError, require_int
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        q, k, v = (part.transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(functional.gelu(self.up(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width, bias=False)
+        self.attention = Attention(width, heads)
+        self.mlp_norm = nn.LayerNorm(width, bias=False)
+        self.mlp = FeedForward(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class GPT(nn.Module):
+    def __init__(
+        self, vocab_size: int, context: int, width: int = 256, depth: int = 2, heads: int = 4
+    ) -> None:
+        super().__init__()
+        for name, size in (("width", width), ("depth", depth), ("heads", heads)):
+            require_int(name, size)
+        if width % heads:
+            nearest = max(1, round(width / heads)) * heads
+            raise InputError(
+                f"width must be a multiple of heads ({heads}), not {width}. Try {nearest}."
+            )
+        self.tokens = nn.Embedding(vocab_size, width)
+        self.positions = nn.Embedding(context, width)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width, bias=False)
+        self.head = nn.Linear(width, vocab_size, bias=False)
+        for name, weight in self.named_parameters():
+            if weight.ndim == 2:
+                # What writes to the residual stream shrinks with depth, to keep its variance level.
+                residual = name.endswith(("out.weight", "down.weight"))
+                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * depth if residual else 1))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """tokens: (batch, length). Returns logits: (batch, length, vocab_size)."""
+        x = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
+        return self.head(self.norm(self.blocks(x)))

@@ -1,0 +1,104 @@
+"""Writes a run directory. docs/runs.md describes the format."""
+
+import itertools
+import json
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from omegaconf import OmegaConf
+from torch import Tensor
+
+from workbench._errors import InputError
+from workbench._files import open_atomically, write_atomically
+from workbench.tracking.environment import describe_environment
+from workbench.tracking.run import FORMAT, step_file
+from workbench.tracking.snapshots import write_snapshot
+
+DEFAULT_PARENT = "runs"
+_CHECKPOINTS_KEPT = 2
+
+
+def require_free(out: str) -> None:
+    path = Path(out).expanduser()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise _taken(out)
+
+
+def _taken(out: str) -> InputError:
+    return InputError(
+        f"out: {out} already exists and is not an empty folder, and a run never overwrites "
+        "anything. Choose another, or set out=null for a fresh name."
+    )
+
+
+def claim(out: str | None, name: str) -> Path:
+    """A directory that is this run's alone, even if several processes ask at once."""
+    try:
+        if out is not None:
+            require_free(out)
+            path = Path(out).expanduser().absolute()
+            if not _try_claim(path):
+                raise _taken(out)
+            return path
+        stem = re.sub(r"[^\w.-]+", "-", name) + time.strftime("-%Y%m%d-%H%M%S")
+        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        return next(filter(_try_claim, (Path(DEFAULT_PARENT, name).absolute() for name in names)))
+    except OSError as error:
+        raise InputError(
+            f"cannot create the run directory ({error}). Choose another `out`."
+        ) from None
+
+
+def _try_claim(path: Path) -> bool:
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        (path / "metrics.jsonl").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+class RunDirectory:
+    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+        self.path = path
+        self.summary: dict[str, Any] = {
+            "format": FORMAT,
+            "status": "running",
+            "step": 0,
+            "metrics": {},
+            "layers": {},
+            "environment": describe_environment(),
+        }
+        for folder in ("masks", "checkpoints"):
+            (path / folder).mkdir()
+        write_atomically(path / "config.yaml", OmegaConf.to_yaml(config).encode())
+        self.update()
+
+    def update(self, **fields: Any) -> None:
+        self.summary.update(fields)
+        write_atomically(self.path / "summary.json", json.dumps(self.summary, indent=1).encode())
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        with (self.path / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps({"step": step, **metrics}) + "\n")
+        self.update(step=step, metrics={**self.summary["metrics"], **metrics})
+
+    def save_masks(self, step: int, masks: Mapping[str, Tensor]) -> None:
+        write_snapshot(step_file(self.path / "masks", step, ".safetensors"), masks)
+
+    def save_checkpoint(self, step: int, state: Mapping[str, Any]) -> None:
+        with open_atomically(step_file(self.path / "checkpoints", step, ".pt")) as file:
+            torch.save({"format": FORMAT, "step": step, **state}, file)
+        for old in sorted(self.path.glob("checkpoints/step-*.pt"))[:-_CHECKPOINTS_KEPT]:
+            old.unlink()
+
+    def save_model(self, state: Mapping[str, Tensor]) -> None:
+        # Copied, because safetensors refuses tied weights and we keep every key.
+        tensors = {k: t.clone(memory_format=torch.contiguous_format) for k, t in state.items()}
+        metadata = {"format": "pt", "workbench_format": str(FORMAT)}
+        write_atomically(self.path / "model.safetensors", safetensors.torch.save(tensors, metadata))

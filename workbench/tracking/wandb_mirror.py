@@ -1,0 +1,132 @@
+"""Copies a run to W&B. The run directory is the truth, so nothing here may stop a run."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workbench._errors import require_choice, require_type, warn
+
+_START_SECONDS, _FINISH_SECONDS = 20, 120
+
+
+@dataclass(frozen=True)
+class WandbSettings:
+    mode: str = "auto"
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    tags: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("mode", self.mode, ["auto", "online", "offline", "disabled"])
+        for key in ("project", "entity", "group"):
+            require_type(key, getattr(self, key), str | None, "a name")
+        require_type("tags", self.tags, list | None, "a list, such as [baseline]")
+
+
+class WandbMirror:
+    """`status` says where the copy is, and what went wrong if anything did."""
+
+    def __init__(self, settings: WandbSettings, path: Path, config: dict[str, Any]) -> None:
+        self.status: dict[str, Any] = {"mode": "disabled"}
+        self._run: Any = None
+        self._broken = False
+        if settings.mode != "disabled":
+            with self._contained():
+                self._start(settings, path, config)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._run is not None and not self._broken:
+            with self._contained():
+                self._run.log({"step": step, **metrics}, step=step, commit=True)
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        if self._run is not None:
+            with self._contained():
+                self._run.summary.update({key: summary[key] for key in ("status", "layers")})
+            with self._contained():
+                self._run.finish(exit_code=int(summary["status"] != "finished"))
+
+    def describe(self) -> str:
+        status = self.status
+        if "error" in status:
+            return f"failed ({status['error']}); the run directory is complete"
+        if status["mode"] == "offline":
+            return f"offline; upload it with: {status['sync']}"
+        return status.get("url") or status["mode"]
+
+    def _start(self, settings: WandbSettings, path: Path, config: dict[str, Any]) -> None:
+        import wandb  # a second to import, and a broken install is one more failure to contain
+
+        own = wandb.setup().settings  # WANDB_MODE, WANDB_PROJECT, `wandb offline` and the like
+
+        def start(mode: Any) -> None:
+            self._run = wandb.init(
+                dir=path,
+                name=path.name,
+                config=config,
+                project=settings.project or own.project or "sparse-workbench",
+                entity=settings.entity,
+                group=settings.group or own.run_group or config["name"],
+                tags=None if settings.tags is None else [str(tag) for tag in settings.tags],
+                mode=mode,
+                reinit="create_new",  # leaves alone a run that the user has open
+                settings=wandb.Settings(
+                    console="off",
+                    silent=True,
+                    init_timeout=_START_SECONDS,
+                    finish_timeout=_FINISH_SECONDS,
+                    finish_timeout_raises=True,
+                ),
+            )
+
+        mode = settings.mode
+        if mode == "auto" and own.mode in ("offline", "dryrun", "disabled"):
+            mode = own.mode
+        if mode == "disabled":
+            return
+        if mode in ("auto", "online"):
+            try:
+                if _logged_in():
+                    start("online")
+                elif mode == "online":
+                    warn(
+                        "wandb.mode=online, but nobody is logged in (`wandb login`): logging offline."
+                    )
+            except Exception as error:
+                warn(f"W&B cannot be reached ({_first_line(error)}): logging offline.")
+        if self._run is None:
+            start("offline")
+        self._run.define_metric("step", hidden=True)
+        self._run.define_metric("*", step_metric="step")
+        self.status = {"mode": "offline" if self._run.offline else "online", "id": self._run.id}
+        self.status["sync"] = f"wandb sync {shlex.quote(self._run.settings.sync_dir)}"
+        if not self._run.offline:
+            self.status["url"] = self._run.url
+
+    @contextlib.contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._broken:
+                self._broken = True
+                self.status["error"] = _first_line(error)
+                warn(f"W&B failed ({_first_line(error)}). The run directory is not affected.")
+
+
+def _logged_in() -> bool:
+    """With no prompt and no network call."""
+    import wandb
+
+    # `login` refuses to answer under WANDB_MODE=offline, or while the user has a run open.
+    if wandb.run is not None or wandb.setup().settings.mode != "online":
+        return wandb.setup().settings.api_key is not None
+    return wandb.login(prompt=False, verify=False)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

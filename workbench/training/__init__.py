@@ -1,0 +1,1 @@
+"""Configuration and the training loop. Private, apart from `wb.train`."""

@@ -1,0 +1,168 @@
+"""From a command line's words to plain, fully resolved configs, with Hydra's errors reworded."""
+
+import argparse
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from workbench import _paths
+from workbench._errors import InputError, unknown
+
+_TEXT_KEYS = ("name", "out", "data.root", "wandb.project", "wandb.entity", "wandb.group")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A command line. `flags` are those of Hydra's that do not affect the config."""
+
+    overrides: list[str]
+    multirun: bool
+    config_dir: str | None
+    config_path: str | None
+    config_name: str
+    flags: list[str]
+
+    @property
+    def primary(self) -> Path:
+        return Path(self.config_path or _paths.shipped("conf")).absolute()
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.primary, *([Path(self.config_dir).absolute()] if self.config_dir else [])]
+
+
+def parse_request(words: Sequence[str]) -> Request:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-path", "-cp")
+    parser.add_argument("--config-name", "-cn", default="config")
+    try:
+        known, rest = parser.parse_known_args(words)
+    except argparse.ArgumentError as error:
+        raise InputError(f"{error}.") from None
+    for folder in (known.config_dir, known.config_path):
+        if folder is not None and not Path(folder).is_dir():
+            raise InputError(f"the config folder {folder} does not exist.")
+    flags = [word for word in rest if word.startswith("-")]
+    return Request([word for word in rest if word not in flags], flags=flags, **vars(known))
+
+
+def expand(request: Request) -> list[list[str]]:
+    """The overrides of each job."""
+    parsed = [_parse(word) for word in request.overrides]
+    for override in parsed:
+        if override.is_sweep_override() and not request.multirun:
+            raise InputError(
+                f"{override.input_line} gives several values. To run each, use "
+                "`python -m workbench.run -m ...`; for a list, write [a,b]."
+            )
+        if override.key_or_group == "hydra.run.dir":
+            raise InputError("the run directory is set by out=..., not by hydra.run.dir.")
+    if not request.multirun:
+        return [request.overrides]
+    with _reworded(request, request.overrides):
+        return BasicSweeper.split_arguments(parsed, None)[0]
+
+
+def compose_job(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
+    search = [f'hydra.searchpath=["file://{folder}"]' for folder in request.folders[1:]]
+    with _reworded(request, overrides), _own_hydra(request.primary):
+        return plain(compose(request.config_name, [*search, *overrides]))
+
+
+def plain(config: DictConfig) -> dict[str, Any]:
+    """Resolves everything, and undoes what YAML makes of text that looks like a number."""
+    for key in _TEXT_KEYS:
+        if type(number := OmegaConf.select(config, key)) is int:
+            OmegaConf.update(config, key, str(number))
+    if "pattern" in config:
+        config.pattern = _unsexagesimal(config.pattern)
+    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    if isinstance(layers := values.get("layers"), dict):
+        for glob, own in layers.items():
+            if isinstance(own, dict) and "pattern" in own:
+                own["pattern"] = _unsexagesimal(own["pattern"])
+            layers[glob] = _unsexagesimal(own)
+    return values
+
+
+def _unsexagesimal(value: Any) -> Any:
+    """YAML reads an unquoted 2:4 as the base-60 number 124."""
+    if type(value) is not int or value < 60:
+        return value
+    digits = []
+    while value >= 60 and len(digits) < 2:
+        value, digit = divmod(value, 60)
+        digits.append(digit)
+    return ":".join(map(str, [value, *reversed(digits)]))
+
+
+def _parse(word: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([word])[0]
+    except HydraException:
+        key, equals, value = word.partition("=")
+        advice = f"""Quote an unusual value: "{key}='{value}'".""" if equals else "Write key=value."
+        raise InputError(f"cannot read the override {word!r}. {advice}") from None
+
+
+@contextlib.contextmanager
+def _own_hydra(folder: Path) -> Iterator[None]:
+    """Works inside a user's own Hydra application too, and leaves it as it was."""
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(folder), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+@contextlib.contextmanager
+def _reworded(request: Request, overrides: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        raise _explain(error, request, overrides) from None
+
+
+def _explain(error: Exception, request: Request, overrides: Sequence[str]) -> InputError:
+    text = str(error)
+    if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        files = [path for folder in request.folders for path in (folder / group).glob("*.yaml")]
+        kind = "experiment" if group == "exp" else group
+        return unknown(kind, name, sorted({path.stem for path in files}))
+    if match := re.match(r"Could not override '([^']+)'\.", text):
+        if any((folder / match[1]).is_dir() for folder in request.folders):
+            return InputError(f"{match[1]} has no default to replace: write +{match[1]}=...")
+        others = [word for word in overrides if word.partition("=")[0] != match[1]]
+        return unknown("key", match[1], _nearby(match[1], compose_job(request, others)))
+    if isinstance(error, UnicodeError):
+        return InputError(f"a config file is not UTF-8 text ({text}). Save it as UTF-8.")
+    lines = [line.strip() for line in f"{text}\n{error.__cause__ or ''}".splitlines()]
+    wanted = (line for line in lines if line and not line.startswith(("object_type=", "provider=")))
+    return InputError("the config cannot be read: " + " ".join(wanted))
+
+
+def _nearby(key: str, config: Mapping[str, Any]) -> list[str]:
+    """Every key of the config, with `key`'s siblings first."""
+    keys = [*config]
+    for group, values in config.items():
+        if isinstance(values, dict):
+            keys += [f"{group}.{own}" for own in values if own != "_target_"]
+    return sorted(keys, key=lambda other: other.rpartition(".")[0] != key.rpartition(".")[0])

@@ -1,0 +1,112 @@
+"""One run from start to end: build, claim a directory, train, and close it whatever happens."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench._errors import InputError, require_type
+from workbench.sparsity.methods import Method
+from workbench.tracking.directory import RunDirectory, claim, require_free
+from workbench.tracking.run import Run
+from workbench.tracking.wandb_mirror import WandbMirror
+from workbench.training.closing_table import closing_table
+from workbench.training.config import compose_job, expand, parse_request
+from workbench.training.experiment import Experiment
+from workbench.training.loop import fit
+from workbench.training.settings import Settings, read_settings
+
+
+def train(
+    *overrides: str, model: nn.Module | None = None, method: str | Method | None = None
+) -> Run:
+    """Trains as `python -m workbench.run OVERRIDES...` does, and returns the Run.
+
+    `model` and `method` stand in for the config's own. The model is trained in place, and is made
+    of stock modules afterwards.
+    """
+    for override in overrides:
+        require_type("each override", override, str, "a string such as 'seed=1'")
+    request = parse_request(overrides)
+    if request.multirun or request.flags:
+        flag = "-m" if request.multirun else request.flags[0]
+        raise InputError(f"wb.train makes one run, and does not take {flag}.")
+    return launch(compose_job(request, expand(request)[0]), model, method)
+
+
+def launch(
+    config: dict[str, Any], model: nn.Module | None = None, method: str | Method | None = None
+) -> Run:
+    with _prepared(config, model, method) as experiment:
+        settings = experiment.settings
+        path = claim(settings.out, settings.name)
+        config = {**config, "out": str(path)}
+        if model is not None:
+            config["model"] = {"given_in_python": type(model).__qualname__}
+        if method is not None:
+            config["method"] = _describe(experiment.method)
+        directory = RunDirectory(path, config)
+        mirror = None
+        try:
+            mirror = WandbMirror(settings.wandb, path, config)
+            directory.update(wandb=mirror.status)
+            fit(experiment, directory, mirror)
+            directory.update(status="finished")
+        except KeyboardInterrupt:
+            directory.update(status="interrupted")
+            raise
+        except BaseException as error:
+            directory.update(status="failed", error=f"{type(error).__name__}: {error}")
+            raise
+        finally:
+            if mirror is not None:
+                mirror.finish(directory.summary)
+                directory.update(wandb=mirror.status)
+    run = Run(path)
+    print(closing_table(run, mirror.describe()), flush=True)
+    return run
+
+
+def check(config: dict[str, Any]) -> None:
+    """Raises whatever `launch` would raise before training."""
+    with _prepared(config, None, None):
+        pass
+
+
+@contextlib.contextmanager
+def _prepared(
+    config: dict[str, Any], model: nn.Module | None, method: str | Method | None
+) -> Iterator[Experiment]:
+    settings = read_settings(config)
+    if settings.out is not None:
+        require_free(settings.out)
+    with _own_torch_state(settings):
+        experiment = Experiment(settings, model, method)
+        try:
+            yield experiment
+        finally:
+            experiment.sparsifier.finalize()
+
+
+@contextlib.contextmanager
+def _own_torch_state(settings: Settings) -> Iterator[None]:
+    """A notebook gets its random generator and thread count back as they were."""
+    threads = torch.get_num_threads()
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.set_num_threads(settings.trainer.threads or threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _describe(method: Method) -> dict[str, Any]:
+    """A method object as a config group. A function among its options is only named."""
+    cls = type(method)
+    module = "workbench.methods" if cls.__module__.startswith("workbench.") else cls.__module__
+    options = {
+        key: repr(value) if callable(value) else value for key, value in vars(method).items()
+    }
+    return {"_target_": f"{module}.{cls.__qualname__}", **options}

@@ -1,0 +1,125 @@
+"""The training loop, for the command line and for `wb.train` alike."""
+
+import math
+import statistics
+import time
+from dataclasses import asdict
+
+import torch
+from tqdm.auto import tqdm
+
+from workbench.data._source import Batch, Split
+from workbench.tracking.directory import RunDirectory
+from workbench.tracking.wandb_mirror import WandbMirror
+from workbench.training import divergence
+from workbench.training.dense_comparison import speed_against_dense
+from workbench.training.experiment import Experiment
+
+
+def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) -> None:
+    trainer, learner, sparsifier = (
+        experiment.settings.trainer,
+        experiment.learner,
+        experiment.sparsifier,
+    )
+    groups = learner.optimizer.param_groups
+    full_rates = [group["lr"] for group in groups]
+    recent: list[tuple[float, float, float]] = []  # loss, accuracy and seconds, since the last row
+    directory.save_masks(0, sparsifier.masks())
+    directory.update(layers=_layers(experiment))
+
+    with _progress_bar(experiment) as bar:
+        for step in range(1, trainer.steps + 1):
+            evaluates = trainer.due(trainer.eval_every, step)
+            logs = step == 1 or evaluates or trainer.due(trainer.log_every, step)
+            if logs:
+                sparsifier._probe()  # so that a dense layer's flip rate is over one step too
+
+            began = time.perf_counter()
+            for group, rate in zip(groups, full_rates, strict=True):
+                group["lr"] = rate * experiment.lr_factor(step - 1, trainer.steps)
+            batch = experiment.batch(step - 1)
+            loss, accuracy = learner.backward(batch)
+            if not math.isfinite(loss):
+                raise divergence.explain_loss(learner.model, batch[0], step)
+            learner.optimizer.step()
+            recent.append((loss, accuracy, time.perf_counter() - began))
+            directory.summary["step"] = step
+
+            if trainer.due(trainer.snapshot_every, step):
+                directory.save_masks(step, sparsifier.masks())
+            if trainer.due(trainer.checkpoint_every, step):
+                _checkpoint(experiment, directory, step)
+            if logs:
+                row = _training_metrics(experiment, recent, batch)
+                recent.clear()
+                if not all(map(math.isfinite, row.values())):
+                    divergence.require_finite_weights(learner.model, step)
+                directory.summary["layers"] = _layers(experiment)
+                if evaluates:
+                    row |= _evaluate(experiment, "eval", step)
+                if step == trainer.steps:
+                    row |= _conclude(experiment, directory, step)
+                directory.log(step, row)
+                mirror.log(step, row)
+                latest = directory.summary["metrics"]
+                shown = [key for key in ("train/loss", "eval/accuracy") if key in latest]
+                bar.set_postfix({key: f"{latest[key]:.3f}" for key in shown}, refresh=False)
+            bar.update()
+
+
+def _progress_bar(experiment: Experiment) -> tqdm:
+    settings = experiment.settings
+    hidden = not settings.trainer.progress
+    return tqdm(
+        desc=settings.name, total=settings.trainer.steps, unit="step", mininterval=1, disable=hidden
+    )
+
+
+def _layers(experiment: Experiment) -> dict[str, dict[str, object]]:
+    return {name: asdict(record) for name, record in experiment.sparsifier.report().items()}
+
+
+def _training_metrics(
+    experiment: Experiment, recent: list[tuple[float, float, float]], batch: Batch
+) -> dict[str, float]:
+    loss, accuracy, seconds = map(statistics.fmean, zip(*recent, strict=True))
+    units = experiment.task._units(batch)
+    return {
+        "train/loss": loss,
+        "train/accuracy": accuracy,
+        "train/lr": float(experiment.learner.optimizer.param_groups[0]["lr"]),
+        "speed/step_ms": 1000 * seconds,
+        **{f"speed/{unit}_per_s": count / seconds for unit, count in units.items()},
+        **experiment.sparsifier.stats(),
+    }
+
+
+def _evaluate(experiment: Experiment, split: Split, step: int) -> dict[str, float]:
+    model, size = experiment.learner.model, experiment.settings.trainer.batch_size
+    metrics = experiment.task._evaluate(model, experiment.data.batches(split, size))
+    if not math.isfinite(metrics["loss"]):
+        raise divergence.explain_loss(model, next(experiment.data.batches(split, size))[0], step)
+    return {f"{split}/{name}": value for name, value in metrics.items()}
+
+
+def _checkpoint(experiment: Experiment, directory: RunDirectory, step: int) -> None:
+    learner = experiment.learner
+    divergence.require_finite_weights(learner.model, step)  # or it would displace a good one
+    state = {
+        "model": learner.model.state_dict(),
+        "optimizer": learner.optimizer.state_dict(),
+        "sparsifier": experiment.sparsifier.state_dict(),
+        "random": torch.get_rng_state(),
+    }
+    directory.save_checkpoint(step, state)
+
+
+def _conclude(experiment: Experiment, directory: RunDirectory, step: int) -> dict[str, float]:
+    """What happens once, after the last step."""
+    directory.save_model(experiment.learner.model.state_dict())
+    metrics = _evaluate(experiment, "test", step)
+    experiment.sparsifier.finalize()
+    if experiment.settings.trainer.compare_dense:
+        metrics["speed/vs_dense"] = speed_against_dense(experiment)
+    return metrics

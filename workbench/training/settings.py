@@ -1,0 +1,101 @@
+"""The keys of a config and their checks. Each group is checked by building it, in experiment.py."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+from workbench._errors import (
+    InputError,
+    require_int,
+    require_number,
+    require_options,
+    require_type,
+)
+from workbench.sparsity.schedules import check_duration, to_steps
+from workbench.tracking.wandb_mirror import WandbSettings
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    steps: int
+    batch_size: int
+    clip_norm: float | None = None
+    threads: int | None = None
+    log_every: float | None = None
+    eval_every: float | None = None
+    snapshot_every: float | None = None
+    checkpoint_every: float | None = None
+    compare_dense: bool = True
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        require_int("steps", self.steps)
+        require_int("batch_size", self.batch_size)
+        if self.clip_norm is not None:
+            require_number("clip_norm", self.clip_norm, least=1e-12)
+        if self.threads is not None:
+            require_int("threads", self.threads, most=1024)
+        for key, value in vars(self).items():
+            if key.endswith("_every") and value is not None:
+                check_duration(key, value)
+        for key in ("compare_dense", "progress"):
+            require_type(key, getattr(self, key), bool, "true or false")
+
+    def due(self, every: float | None, step: int) -> bool:
+        """Everything is due at the last step. With an interval of 0 or null, only then."""
+        interval = to_steps("interval", every or 0, self.steps) or self.steps
+        return step % interval == 0 or step == self.steps
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A default here is what a stored config.yaml means if it lacks the key."""
+
+    model: dict[str, Any]
+    data: dict[str, Any]
+    task: dict[str, Any]
+    method: dict[str, Any]
+    schedule: dict[str, Any]
+    optimizer: dict[str, Any]
+    lr_schedule: dict[str, Any]
+    trainer: TrainerSettings
+    wandb: WandbSettings
+    name: str
+    pattern: str
+    sparsity: float | None = None
+    layers: Any = None
+    exclude: Any = None
+    backend: str = "auto"
+    seed: int = 0
+    out: str | None = None
+
+    def __post_init__(self) -> None:
+        require_int("seed", self.seed, least=0, most=2**63 - 1)
+        require_type("name", self.name, str, "text")
+        require_type("out", self.out, str | None, "the path of a folder")
+
+
+def read_settings(config: Mapping[str, Any]) -> Settings:
+    nested = {"trainer": TrainerSettings, "wandb": WandbSettings}
+    inner = {key: _fill(cls, config.get(key), f"{key}.") for key, cls in nested.items()}
+    return _fill(Settings, {**config, **inner}, "")
+
+
+@contextlib.contextmanager
+def about(key: str) -> Iterator[None]:
+    """Says which part of the config an error is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}" if key else str(error)) from None
+
+
+def _fill(cls: Any, values: Any, prefix: str) -> Any:
+    require_type(prefix.rstrip("."), values, Mapping, "a mapping of keys to values")
+    require_options(cls, values, prefix)
+    for field in fields(cls):
+        if field.default is MISSING and field.name not in values:
+            raise InputError(f"the config lacks the key {prefix}{field.name}.")
+    with about(prefix.rstrip(".")):
+        return cls(**values)
