@@ -58,20 +58,30 @@ WB_INLINE void feed(Floats (&sums)[kStripRows][V], const char* column, Floats a,
   }
 }
 
+template <int Pairing, int V>
+WB_INLINE void multiply_matching(Floats (&sums)[kStripRows][V], const float* tile, const Matching& m) {
+  constexpr const int* row = kPairingRows[Pairing];
+  const auto* columns = reinterpret_cast<const char*>(tile);
+  if constexpr (kLoadsAreScarce) {
+    // Two integer loads bring three weights and both offsets. This balances the load ports against
+    // the arithmetic ones, which the broadcasts from registers use.
+    const auto front = load<uint64_t>(m.weight), back = load<uint64_t>(m.weight + 3);
+    feed<row[0], row[1]>(sums, columns + (back >> 32 & 0xffff), splat_bits(front), splat_bits(front >> 32));
+    feed<row[2], row[3]>(sums, columns + (back >> 48), splat(m.weight[2]), splat_bits(back));
+  } else {
+    const uint32_t offsets = m.offsets;
+    feed<row[0], row[1]>(sums, columns + (offsets & 0xffff), splat(m.weight[0]), splat(m.weight[1]));
+    feed<row[2], row[3]>(sums, columns + (offsets >> 16), splat(m.weight[2]), splat(m.weight[3]));
+  }
+}
+
 // The inner loop. It also fetches the next strip's matchings, `ahead` bytes further on.
 template <int Pairing, int V>
 WB_INLINE const Matching* run(Floats (&sums)[kStripRows][V], const float* tile, const Matching* m,
                               int count, int64_t ahead) {
-  constexpr const int* row = kPairingRows[Pairing];
-  const auto* columns = reinterpret_cast<const char*>(tile);
   for (const Matching* end = m + count; m != end; m++) {
     __builtin_prefetch(reinterpret_cast<const char*>(m) + ahead);
-    const uint32_t offsets = m->offsets;
-    // Three of the four by way of an integer register balances the load and arithmetic ports.
-    feed<row[0], row[1]>(sums, columns + (offsets & 0xffff), splat_without_vector_load(m->weight),
-                         splat_without_vector_load(m->weight + 1));
-    feed<row[2], row[3]>(sums, columns + (offsets >> 16), splat(m->weight[2]),
-                         splat_without_vector_load(m->weight + 3));
+    multiply_matching<Pairing>(sums, tile, *m);
   }
   return m;
 }

@@ -101,6 +101,15 @@ WB_INLINE void write_group(const Selection& s, const Group& group, const Ints* k
   }
 }
 
+// Reading and writing take turns, so each fetches for the other.
+WB_INLINE void prefetch_group(const float* matrix, const Group& group) {
+  if (!matrix) return;
+  WB_UNROLL
+  for (int r = 0; r < kTileSide; r++) {
+    prefetch_to_l2<ceil_div(kGroupColumns, kLineFloats)>(matrix + group.offset(r, 0));
+  }
+}
+
 template <bool Transposable, bool BySign>
 void select_batch(const Selection s, int64_t first, int count) {
   constexpr int kPairs = Transposable ? kTilePairs : kRowPairs;
@@ -108,6 +117,8 @@ void select_batch(const Selection s, int64_t first, int count) {
   Group source(s, first);
   for (int g = 0; g < count; g++, source.advance()) {
     Ints keys[kTileSize];
+    if (s.pruned != s.weight) prefetch_group(s.pruned, source);
+    prefetch_group(s.copy, source);
     load_keys<BySign>(s, source, keys);
     compare(keys, Ints{} + static_cast<int32_t>(1u << g), later_wins,
             std::make_integer_sequence<int, kPairs>{});
@@ -116,7 +127,10 @@ void select_batch(const Selection s, int64_t first, int count) {
                             [](Ints v) { return nonzero_lanes((Floats)(v != 0)) != 0; });
   for (int i = 0; i < kTileSize; i += kTileSide) transpose_quads(keep + i);
   Group target(s, first);
-  for (int g = 0; g < count; g++, target.advance()) write_group(s, target, keep, g);
+  for (int g = 0; g < count; g++, target.advance(), source.advance()) {
+    prefetch_group(s.weight, source);
+    write_group(s, target, keep, g);
+  }
 }
 
 }  // namespace

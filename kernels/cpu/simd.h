@@ -62,17 +62,20 @@ WB_INLINE void store(void* to, Vector v) {
 
 WB_INLINE Floats splat(float value) { return value - Floats{}; }
 
-// The same as splat(*value). Beside its multiply-adds, Ice Lake sustains only about 1.1 loads of
-// 512 bits a cycle, broadcasts included; going through an integer register spares it one of them.
-// Processors with bf16 instructions are later designs, on which this has not been measured.
-WB_INLINE Floats splat_without_vector_load(const float* value) {
+// Ice Lake was measured to sustain only 1.1 loads of 512 bits a cycle, broadcasts included.
+// Processors with bf16 instructions are later designs, with other load ports.
 #if defined(__AVX512F__) && !defined(__AVX512BF16__)
-  Floats v;
-  asm("vpbroadcastd %1, %0" : "=v"(v) : "r"(load<int32_t>(value)));
-  return v;
+constexpr bool kLoadsAreScarce = true;
 #else
-  return splat(*value);
+constexpr bool kLoadsAreScarce = false;
 #endif
+
+// The float in the low half of `bits`, broadcast from an integer register and not from memory.
+WB_INLINE Floats splat_bits(uint64_t bits) {
+#if defined(__x86_64__)
+  asm("" : "+r"(bits));
+#endif
+  return (Floats)(Ints{} + static_cast<int32_t>(bits));
 }
 
 // Stops the compiler from loading `v` again for each use: the inner loop has no load to spare.
