@@ -8,7 +8,7 @@
 //                                      v
 //   y [token][row]    <--transpose-- sums [row][token], in L2
 //
-// The constants were tuned on Ice Lake, at 2,048 tokens and 0.25 to 2.4 million weights.
+// The constants here were tuned on Ice Lake, at 2,048 tokens and 0.25 to 2.4 million weights.
 #include "api.h"
 #include "packed.h"
 #include "tasks.h"
@@ -16,7 +16,6 @@
 namespace wb {
 namespace {
 
-constexpr int kBandRows = 1536;
 constexpr int kTasksPerThread = 4;  // so that a thread that falls behind is not waited for
 constexpr int kLeastBandRows = 64;  // below this, transposing the tile again costs more than that
 // An output of this size would leave L2 before anyone read it, so it is written past the caches.
@@ -59,18 +58,21 @@ WB_INLINE void feed(Floats (&sums)[kStripRows][V], const char* column, Floats a,
 }
 
 template <int Pairing, int V>
-WB_INLINE void multiply_matching(Floats (&sums)[kStripRows][V], const float* tile, const Matching& m) {
+WB_INLINE void multiply_matching(Floats (&sums)[kStripRows][V], const float* tile,
+                                 const Matching& m) {
   constexpr const int* row = kPairingRows[Pairing];
   const auto* columns = reinterpret_cast<const char*>(tile);
   if constexpr (kLoadsAreScarce) {
     // Two integer loads bring three weights and both offsets. This balances the load ports against
     // the arithmetic ones, which the broadcasts from registers use.
     const auto front = load<uint64_t>(m.weight), back = load<uint64_t>(m.weight + 3);
-    feed<row[0], row[1]>(sums, columns + (back >> 32 & 0xffff), splat_bits(front), splat_bits(front >> 32));
+    feed<row[0], row[1]>(sums, columns + (back >> 32 & 0xffff), splat_bits(front),
+                         splat_bits(front >> 32));
     feed<row[2], row[3]>(sums, columns + (back >> 48), splat(m.weight[2]), splat_bits(back));
   } else {
     const uint32_t offsets = m.offsets;
-    feed<row[0], row[1]>(sums, columns + (offsets & 0xffff), splat(m.weight[0]), splat(m.weight[1]));
+    feed<row[0], row[1]>(sums, columns + (offsets & 0xffff), splat(m.weight[0]),
+                         splat(m.weight[1]));
     feed<row[2], row[3]>(sums, columns + (offsets >> 16), splat(m.weight[2]), splat(m.weight[3]));
   }
 }

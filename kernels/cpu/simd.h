@@ -18,18 +18,22 @@ namespace wb {
 
 // kPanelVectors: 4 rows of this many accumulators, two weights and one input fill the registers.
 // kBlockColumns: a tile of this many columns by kPanelVectors vectors stays in L1.
-#if defined(__AVX512F__)
+// kBandRows: this many rows of sums, each kPanelVectors vectors wide, stay in L2.
+#if defined(__AVX512VBMI2__) && !defined(__znver4__)  // 48 KB of L1; tuned on Ice Lake
 constexpr char kInstructionSet[] = "avx512";
-constexpr int kLanes = 16, kPanelVectors = 6, kBlockColumns = 96;
+constexpr int kLanes = 16, kPanelVectors = 6, kBlockColumns = 96, kBandRows = 1536;
+#elif defined(__AVX512F__)  // 32 KB of L1; tuned on Skylake
+constexpr char kInstructionSet[] = "avx512";
+constexpr int kLanes = 16, kPanelVectors = 6, kBlockColumns = 64, kBandRows = 768;
 #elif defined(__AVX2__)
 constexpr char kInstructionSet[] = "avx2";
-constexpr int kLanes = 8, kPanelVectors = 3, kBlockColumns = 256;
+constexpr int kLanes = 8, kPanelVectors = 3, kBlockColumns = 256, kBandRows = 1536;
 #elif defined(__aarch64__)
 constexpr char kInstructionSet[] = "neon";
-constexpr int kLanes = 4, kPanelVectors = 6, kBlockColumns = 256;
+constexpr int kLanes = 4, kPanelVectors = 6, kBlockColumns = 256, kBandRows = 1536;
 #else
 constexpr char kInstructionSet[] = "generic";
-constexpr int kLanes = 4, kPanelVectors = 2, kBlockColumns = 256;
+constexpr int kLanes = 4, kPanelVectors = 2, kBlockColumns = 256, kBandRows = 1536;
 #endif
 
 constexpr int kLineBytes = 64;
@@ -63,8 +67,8 @@ WB_INLINE void store(void* to, Vector v) {
 WB_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // Ice Lake was measured to sustain only 1.1 loads of 512 bits a cycle, broadcasts included.
-// Processors with bf16 instructions are later designs, with other load ports.
-#if defined(__AVX512F__) && !defined(__AVX512BF16__)
+// Skylake, before VBMI2, sustains more; those with bf16 instructions have other load ports.
+#if defined(__AVX512VBMI2__) && !defined(__AVX512BF16__)
 constexpr bool kLoadsAreScarce = true;
 #else
 constexpr bool kLoadsAreScarce = false;
