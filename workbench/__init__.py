@@ -1,4 +1,4 @@
-"""Sparse Workbench: sparse training on real sparse kernels. docs/library.md lists what is public."""
+"""Sparse training on real sparse kernels. docs/library.md lists what is public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

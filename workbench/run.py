@@ -1,4 +1,4 @@
-"""Trains from a Hydra config: `python -m workbench.run +exp=quickstart`. See docs/configuration.md."""
+"""Trains from a Hydra config: `python -m workbench.run +exp=...`. See docs/configuration.md."""
 
 from workbench._command import run_and_exit
 from workbench.training.command import run_command

@@ -12,8 +12,8 @@ from workbench.patterns import NM, Pattern
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-# Where forward + backward breaks even with dense torch (docs/performance.md): packing a weight costs
-# what the kernel saves on _PACKING_TOKENS tokens, and a call what it saves on _CALL_WORK products.
+# Where forward + backward breaks even with dense torch (docs/performance.md): packing costs what
+# the kernel saves on _PACKING_TOKENS tokens, and a call what it saves on _CALL_WORK products.
 _PACKING_TOKENS = 320
 _CALL_WORK = 32_000_000
 _LEAST_FEATURES = 128

@@ -113,6 +113,6 @@ def _tables(results: dict[str, Any]) -> str:
     if results["speed"]:
         parts.append(table(rows))
     if "memory" in results:
-        line = "peak memory of the step, {shape}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
-        parts.append(line.format(**results["memory"]))
+        line = "{shape}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
+        parts.append("peak memory of the step, " + line.format(**results["memory"]))
     return "\n\n".join(parts)

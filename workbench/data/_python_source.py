@@ -1,4 +1,4 @@
-"""The source of the running interpreter's standard library, as bytes: real text with no download."""
+"""The running interpreter's standard library, as bytes of source: real text, no download."""
 
 import sysconfig
 from collections.abc import Iterator, Mapping

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 
-def stock_class(module: nn.Module) -> type[nn.Module]:
+def stock_class(module: nn.Module) -> Any:
     """The class that the module had before we changed it."""
     return getattr(module, "_stock_class", type(module))
 
@@ -25,7 +25,7 @@ def objection(module: nn.Module, parent: nn.Module | None) -> str | None:
     return None
 
 
-def specialise(module: nn.Module, ours: type[nn.Linear]) -> None:
+def specialise(module: nn.Module, ours: type) -> None:
     module.__class__ = _combine(ours, stock_class(module))
 
 
@@ -34,7 +34,7 @@ def restore(module: nn.Module) -> None:
 
 
 @functools.cache
-def _combine(ours: type[nn.Linear], stock: type[nn.Module]) -> type[nn.Linear]:
+def _combine(ours: type, stock: type) -> type:
     """A user's subclass of Linear stays an instance of that subclass."""
     if stock is nn.Linear:
         return ours
@@ -46,5 +46,5 @@ def _combine(ours: type[nn.Linear], stock: type[nn.Module]) -> type[nn.Linear]:
     return type(f"{ours.__name__}[{stock.__name__}]", (ours, stock), members)
 
 
-def _allocate(ours: type[nn.Linear], stock: type[nn.Module]) -> nn.Module:
+def _allocate(ours: type, stock: type) -> nn.Module:
     return object.__new__(_combine(ours, stock))

@@ -62,7 +62,7 @@ def hook_optimizer(optimizer: Optimizer, stepper: Stepper) -> list[RemovableHand
 
 
 def _counts(optimizer: Optimizer) -> bool:
-    """False for a step that GradScaler tells a fused optimizer to skip, and for `super().step()`."""
+    """False for `super().step()`, and for a step that GradScaler has a fused optimizer skip."""
     if bool(getattr(optimizer, "found_inf", None)):
         return False
     # Read from the stack, because a counter would stay raised after a step that threw.

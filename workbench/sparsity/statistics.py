@@ -1,4 +1,4 @@
-"""Mask statistics. Each is a ratio of two sums, so the model's figure is a ratio of their totals."""
+"""Mask statistics. Each is a ratio of two sums, so the model's is the ratio of their totals."""
 
 from collections.abc import Sequence
 

@@ -93,9 +93,7 @@ class WandbMirror:
                 if _logged_in():
                     start("online")
                 elif mode == "online":
-                    warn(
-                        "wandb.mode=online, but nobody is logged in (`wandb login`): logging offline."
-                    )
+                    warn("wandb.mode=online needs `wandb login` first: logging offline.")
             except Exception as error:
                 warn(f"W&B cannot be reached ({_first_line(error)}): logging offline.")
         if self._run is None:

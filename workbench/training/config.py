@@ -104,7 +104,7 @@ def _unsexagesimal(value: Any) -> Any:
     """YAML reads an unquoted 2:4 as the base-60 number 124."""
     if type(value) is not int or value < 60:
         return value
-    digits = []
+    digits: list[int] = []
     while value >= 60 and len(digits) < 2:
         value, digit = divmod(value, 60)
         digits.append(digit)

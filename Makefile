@@ -1,0 +1,49 @@
+# Every target first sets up .venv. To use an environment of your own: make test VENV=$CONDA_PREFIX
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.workbench-installed
+KERNEL_SOURCES := $(wildcard kernels/*/*.cpp kernels/*/*.h tests/kernels/*.cpp)
+
+.PHONY: run setup lab test lint format bench kernel-check install-check accuracy-check
+
+run: $(READY)
+	$(BIN)/python -m workbench.run +exp=quickstart $(ARGS)
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+lab: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[notebooks]"
+	$(BIN)/jupyter lab notebooks
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(KERNEL_SOURCES)
+
+bench: $(READY)
+	$(BIN)/python -m workbench.bench $(ARGS)
+
+# Needs clang, and on x86 Debian's g++-aarch64-linux-gnu and qemu-user: see .ci/run.
+kernel-check: $(READY)
+	$(BIN)/python -m pytest -m toolchains $(ARGS)
+
+install-check: $(READY)
+	$(BIN)/python -m pytest -m install $(ARGS)
+
+accuracy-check: $(READY)
+	$(BIN)/python -m pytest -m accuracy $(ARGS)
