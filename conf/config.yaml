@@ -13,7 +13,7 @@ name: run
 pattern: "2:4t"
 sparsity: null
 layers: null
-exclude: [head]
+exclude: auto
 backend: auto
 seed: 0
 out: null

@@ -1,5 +1,6 @@
 """How every command ends: a plain message and an exit status, with no traceback for bad input."""
 
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -7,7 +8,15 @@ from typing import Any, NoReturn
 
 from workbench._errors import InputError, WorkbenchError, WorkbenchWarning
 
-_FAILED, _REFUSED, _INTERRUPTED = 1, 2, 130
+_FAILED, _REFUSED, _SIGNALLED = 1, 2, 128
+
+
+class _Terminated(KeyboardInterrupt):
+    """A job scheduler's SIGTERM closes a run just as Ctrl-C does."""
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    raise _Terminated
 
 
 def run_and_exit(command: Callable[[Sequence[str]], None]) -> NoReturn:
@@ -18,12 +27,13 @@ def run_and_exit(command: Callable[[Sequence[str]], None]) -> NoReturn:
         return f"warning: {message}\n" if ours else usual(message, category, *rest)
 
     warnings.formatwarning = brief  # type: ignore[assignment]
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         command(sys.argv[1:])
     except WorkbenchError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(_REFUSED if isinstance(error, InputError) else _FAILED)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("interrupted", file=sys.stderr)
-        sys.exit(_INTERRUPTED)
+        sys.exit(_SIGNALLED + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
     sys.exit(0)

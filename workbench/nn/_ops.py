@@ -48,8 +48,12 @@ def prune_straight_through(weight: Tensor, by_sign: bool, backend: str) -> Tenso
 
 
 def _needs_plain_torch(backend: str) -> bool:
-    # torch.func's transforms cannot differentiate a custom operator.
-    return backend == "masked" or torch._C._are_functorch_transforms_active()
+    # Neither torch.func's transforms nor forward mode can differentiate a custom operator.
+    return (
+        backend == "masked"
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def _is_traced(*tensors: Tensor) -> bool:

@@ -100,5 +100,6 @@ class RunDirectory:
     def save_model(self, state: Mapping[str, Tensor]) -> None:
         # Copied, because safetensors refuses tied weights and we keep every key.
         tensors = {k: t.clone(memory_format=torch.contiguous_format) for k, t in state.items()}
-        metadata = {"format": "pt", "workbench_format": str(FORMAT)}
-        write_atomically(self.path / "model.safetensors", safetensors.torch.save(tensors, metadata))
+        # One key only: safetensors writes several in any order, and equal runs should hash alike.
+        content = safetensors.torch.save(tensors, {"format": "pt"})
+        write_atomically(self.path / "model.safetensors", content)

@@ -20,21 +20,21 @@ FORMAT = 1
 def write_snapshot(path: Path, masks: Mapping[str, Tensor]) -> None:
     bits = {name: np.packbits(mask.cpu().numpy(), axis=None) for name, mask in masks.items()}
     shapes = {name: list(mask.shape) for name, mask in masks.items()}
-    metadata = {"format": str(FORMAT), "shapes": json.dumps(shapes)}
+    metadata = {"masks": json.dumps({"format": FORMAT, "shapes": shapes})}
     write_atomically(path, safetensors.numpy.save(bits, metadata))
 
 
 def read_snapshot(path: Path) -> dict[str, Tensor]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if metadata["format"] != str(FORMAT):
+            metadata = json.loads((file.metadata() or {})["masks"])
+            if metadata["format"] != FORMAT:
                 raise ValueError(f"it has format {metadata['format']}; this version reads {FORMAT}")
             return {
                 name: torch.from_numpy(
                     np.unpackbits(file.get_tensor(name))[: math.prod(shape)].reshape(shape)
                 ).bool()
-                for name, shape in json.loads(metadata["shapes"]).items()
+                for name, shape in metadata["shapes"].items()
             }
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read the mask snapshot {path}: {error}.") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,6 +115,14 @@ class WandbMirror:
                 self._broken = True
                 self.status["error"] = _first_line(error)
                 warn(f"W&B failed ({_first_line(error)}). The run directory is not affected.")
+            _forget_dead_service(error)
+
+
+def _forget_dead_service(error: Exception) -> None:
+    """The client never restarts its helper process, so every later run here would fail too."""
+    if isinstance(error, ConnectionError) or type(error).__module__.startswith("wandb.sdk.mailbox"):
+        with contextlib.suppress(Exception):
+            sys.modules["wandb"].teardown()
 
 
 def _logged_in() -> bool:

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from workbench._errors import TrainingError, WorkbenchError, unknown
 from workbench.tracking.directory import DEFAULT_PARENT
-from workbench.training.config import Request, compose_job, expand, parse_request, plain
+from workbench.training.config import Request, compose_job, expand, for_hydra, parse_request, plain
 from workbench.training.launch import check, launch
 
 # With these Hydra prints something and runs nothing.
@@ -69,7 +69,7 @@ def _job_out(out: str | None, number: int, numbered: bool) -> str | None:
 def _hydra_main(request: Request, words: Sequence[str], numbered: bool) -> None:
     def job(config: DictConfig) -> None:
         values, number = plain(config), HydraConfig.get().job.num
-        overrides = " ".join(HydraConfig.get().overrides.task)
+        overrides = " ".join(HydraConfig.get().overrides.task).replace("@_global_", "")
         print(f"\njob {number}: {overrides}", flush=True)
         try:
             launch({**values, "out": _job_out(values.get("out"), number, numbered)})
@@ -83,5 +83,5 @@ def _hydra_main(request: Request, words: Sequence[str], numbered: bool) -> None:
         (i for i, word in enumerate(words) if word in request.overrides and "=" in word), 0
     )
     path = ["--config-path", str(request.primary)]
-    sys.argv[1:] = [*words[:start], *_HYDRA, *words[start:], *path]
+    sys.argv[1:] = for_hydra([*words[:start], *_HYDRA, *words[start:], *path])
     hydra.main(config_path=None, config_name="config", version_base="1.3")(job)()

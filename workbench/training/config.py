@@ -61,6 +61,11 @@ def parse_request(words: Sequence[str]) -> Request:
     return Request([word for word in rest if word not in flags], flags=flags, **vars(known))
 
 
+def for_hydra(words: Sequence[str]) -> list[str]:
+    """Makes an experiment global, even if its `# @package` line is missing or follows a BOM."""
+    return [re.sub(r"^\+?exp=", "+exp@_global_=", word) for word in words]
+
+
 def expand(request: Request) -> list[list[str]]:
     """The overrides of each job."""
     parsed = [_parse(word) for word in request.overrides]
@@ -81,7 +86,7 @@ def expand(request: Request) -> list[list[str]]:
 def compose_job(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
     search = [f'hydra.searchpath=["file://{folder}"]' for folder in request.folders[1:]]
     with _reworded(request, overrides), _own_hydra(request.primary):
-        return plain(compose(request.config_name, [*search, *overrides]))
+        return plain(compose(request.config_name, [*search, *for_hydra(overrides)]))
 
 
 def plain(config: DictConfig) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class Experiment:
             schedule=schedule,
             total_steps=settings.trainer.steps,
             layers=settings.layers,
-            exclude=settings.exclude,
+            exclude=_excluded(settings, learner.model),
             backend=settings.backend,
             seed=settings.seed,
         )
@@ -99,6 +99,14 @@ class Experiment:
                 f"model {type(model).__name__} cannot take a batch of "
                 f"{type(self.data).__name__}: {error}"
             ) from error
+
+
+def _excluded(settings: Settings, model: nn.Module) -> Any:
+    """`auto` keeps the model's `head` dense, unless `layers` says what to prune."""
+    if settings.exclude != "auto":
+        return settings.exclude
+    has_head = isinstance(getattr(model, "head", None), nn.Module)
+    return "head" if has_head and settings.layers is None else None
 
 
 def _build(group: str, node: Any, offered: Mapping[str, Any] | None = None) -> Any:

@@ -1,0 +1,150 @@
+"""The native kernels against stock torch and brute force. Small integers make results exact."""
+
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.oracles import greedy_mask, integers
+from tests.processes import python
+from workbench import backends
+from workbench.patterns import NM
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    return backends.load_cpu()
+
+
+def sparse_integers(rows, columns, pattern):
+    weight = integers(rows, columns)
+    if isinstance(pattern, float):
+        return weight * (torch.rand(rows, columns) < pattern)
+    return weight * wb.make_mask(torch.rand(rows, columns), pattern)
+
+
+def random_sizes(count):
+    rng = random.Random(0)
+    return [tuple(rng.randint(1, most) for most in (210, 300, 600)) for _ in range(count)]
+
+
+EDGES = [(0, 8, 8), (1, 1, 1), (5, 0, 4), (5, 4, 0), (1, 64, 64), (97, 1541, 3), (96, 3, 1030)]
+
+
+@pytest.mark.parametrize("pattern", ["2:4t", "2:4", "1:4", 0.0, 0.7, 1.0])
+def test_products_of_any_size_and_any_mask(cpu, pattern):
+    for tokens, rows, columns in EDGES + random_sizes(12):
+        weight, bias = sparse_integers(rows, columns, pattern), integers(rows)
+        x, dy = integers(tokens, columns), integers(tokens, rows)
+        assert torch.equal(cpu.linear(x, weight, bias), x @ weight.T + bias)
+        assert torch.equal(cpu.linear(dy, weight.T, None), dy @ weight)
+
+
+def test_an_output_large_enough_to_bypass_the_caches(cpu):
+    x, weight, bias = integers(1001, 40), sparse_integers(1600, 40, "2:4t"), integers(1600)
+    assert torch.equal(cpu.linear(x, weight, bias), x @ weight.T + bias)
+
+
+def test_any_strides(cpu):
+    def layouts(matrix):
+        rows, columns = matrix.shape
+        for spread in (torch.zeros(rows, columns + 7)[:, 3:-4], torch.zeros(columns, rows).T):
+            yield spread.copy_(matrix)
+        yield torch.zeros(2 * rows, 3 * columns)[::2, ::3].copy_(matrix)
+        yield matrix[:1].expand_as(matrix)
+        yield matrix[:, :1].expand_as(matrix)
+
+    bias = integers(74)[::2]
+    for x in layouts(integers(21, 130)):
+        for weight in layouts(sparse_integers(37, 130, "2:4t")):
+            assert torch.equal(cpu.linear(x, weight, bias), x @ weight.T + bias)
+
+
+def test_no_bit_depends_on_the_thread_count(cpu, threads):
+    weight, x = cpu.pruned(torch.randn(520, 300), NM(2, 4, True)), torch.randn(200, 300)
+    results = []
+    for count in (1, 2, 5):
+        threads(count)
+        results.append(cpu.linear(x, weight, None))
+    assert all(torch.equal(result, results[0]) for result in results)
+    torch.testing.assert_close(results[0], x @ weight.T, atol=1e-4, rtol=1e-5)
+
+
+def test_it_starts_as_many_threads_as_torch_is_told_to():
+    script = """
+import os, torch
+from workbench import backends
+torch.set_num_threads(1)
+kernels = backends.load_cpu().kernels
+x, weight = torch.ones(512, 512), torch.ones(512, 512)
+for count in (1, 3):
+    torch.set_num_threads(count)
+    before = len(os.listdir("/proc/self/task"))
+    kernels.product(x, kernels.pack(weight), 512, None)
+    print(len(os.listdir("/proc/self/task")) - before)
+"""
+    assert python("-c", script).stdout.split() == ["0", "2"]
+
+
+def test_calls_from_several_python_threads(cpu):
+    jobs = [(integers(150, 200), sparse_integers(90, 200, "2:4t")) for _ in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda job: cpu.linear(*job, None), jobs))
+    assert all(torch.equal(y, x @ w.T) for y, (x, w) in zip(results, jobs, strict=True))
+
+
+def test_nan_in_one_token_stays_in_that_token(cpu):
+    weight, x = sparse_integers(16, 16, "2:4t"), integers(40, 16)
+    x[7] = math.nan
+    assert cpu.linear(x, weight, None).isnan().any(1).nonzero().tolist() == [[7]]
+    clean = integers(3, 16)  # nor does it linger in scratch space
+    assert torch.equal(cpu.linear(clean, weight, None), clean @ weight.T)
+
+
+def test_nan_in_a_weight_reaches_its_output(cpu):
+    weight = sparse_integers(16, 16, "2:4t")
+    weight[5, 2] = math.nan
+    assert cpu.linear(torch.ones(3, 16), weight, None).isnan().any(0).nonzero().tolist() == [[5]]
+
+
+def awkward(rows, columns):
+    values = torch.tensor([0.0, -0.0, 1, -1, 1e-42, math.inf, -math.inf, math.nan, -math.nan])
+    return values[torch.randint(len(values), (rows, columns))]
+
+
+@pytest.mark.parametrize("by_sign", [False, True])
+@pytest.mark.parametrize("transposable", [False, True])
+@pytest.mark.parametrize("make", [torch.randn, integers, awkward, torch.zeros])
+def test_selection_is_the_greedy_rule(cpu, make, transposable, by_sign):
+    pattern = NM(2, 4, transposable)
+    for shape in [(1, 1), (3, 6), (4, 64), (10, 131), (70, 260)]:
+        weight = make(*shape)
+        expected = greedy_mask(weight if by_sign else weight.abs(), transposable=transposable)
+        for backend in (cpu, backends.MASKED):
+            assert torch.equal(backend.choose(weight, pattern, by_sign), expected)
+            torch.testing.assert_close(
+                backend.pruned(weight, pattern, by_sign),
+                torch.where(expected, weight, 0),
+                atol=0,
+                rtol=0,
+                equal_nan=True,
+            )
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (301, 517)])
+def test_the_passes_around_a_step(cpu, shape):
+    dense, grad = torch.randn(shape), integers(*shape)
+    weight, latent, mask = dense.clone(), torch.empty(shape), torch.empty(shape, dtype=torch.bool)
+    cpu.prune_(weight, NM(2, 4, True), mask, latent)
+    assert torch.equal(mask, wb.make_mask(dense.abs(), "2:4t"))
+    assert torch.equal(weight, dense * mask) and torch.equal(latent, dense)
+
+    expected = grad + 0.5 * dense * ~mask
+    cpu.restore_(weight, latent, mask, grad, 0.5)
+    assert torch.equal(weight, dense) and torch.equal(grad, expected)
+
+    cpu.apply_mask_(weight, ~mask, latent.zero_())
+    assert torch.equal(weight, dense * ~mask) and torch.equal(latent, dense)

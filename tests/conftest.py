@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+
+from workbench import backends
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count until the end of the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The (tokens, in_features) of each call that reached the native product."""
+    kernels, calls = backends.load_cpu().kernels, []
+    product = kernels.product
+
+    def record(x, *rest):
+        calls.append(tuple(x.shape))
+        return product(x, *rest)
+
+    monkeypatch.setattr(kernels, "product", record)
+    return calls
+
+
+@pytest.fixture
+def unloaded():
+    """As in a new process, the CPU back end has not been looked for yet."""
+    caches = (backends._load_cpu, backends._announce_fallback)
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()

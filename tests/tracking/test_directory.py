@@ -1,0 +1,85 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import workbench as wb
+from tests.processes import TINY
+from workbench.tracking.directory import claim
+from workbench.tracking.snapshots import read_snapshot, write_snapshot
+
+METRICS = """train/loss train/accuracy train/lr eval/loss eval/accuracy eval/perplexity test/loss
+test/accuracy test/perplexity speed/step_ms speed/samples_per_s speed/tokens_per_s speed/vs_dense
+mask/sparsity mask/flip_rate mask/kept_energy layer/blocks.0.mlp.up.weight/flip_rate"""
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_what_a_run_directory_holds():
+    run = wb.train(*TINY, "trainer.compare_dense=true", "trainer.checkpoint_every=2")
+    summary = json.loads((run.path / "summary.json").read_text())
+    assert (summary["format"], summary["status"], summary["step"]) == (1, "finished", 6)
+    assert set(METRICS.split()) <= set(summary["metrics"])
+    assert {"versions", "commit", "processor", "threads"} <= set(summary["environment"])
+    assert not any("=" in path.name for path in [run.path, *run.path.rglob("*")])
+
+    weights = safetensors.torch.load_file(run.path / "model.safetensors")
+    assert run.mask_steps == [0, 2, 4, 6] and len(run.masks()) == 4
+    for name, mask in run.masks().items():
+        assert torch.equal(mask, weights[name] != 0)
+        assert summary["layers"][name]["sparsity"] == (~mask).sum().item() / mask.numel()
+    assert summary["layers"]["head.weight"]["skipped"] == "excluded"
+
+    checkpoints = sorted(run.path.glob("checkpoints/*"))
+    states = [torch.load(path, weights_only=True) for path in checkpoints]
+    assert [(state["format"], state["step"]) for state in states] == [(1, 4), (1, 6)]
+    torch.testing.assert_close(states[-1]["model"], weights, atol=0, rtol=0)
+
+
+def test_the_stored_config_repeats_the_run():
+    first = wb.train(*TINY, "seed=3", "pattern=2:4", "method=ste")
+    second = wb.train("--config-path", str(first.path), "out=null")
+    assert len({(run.path / "model.safetensors").read_bytes() for run in (first, second)}) == 1
+    assert first.path != second.path
+
+
+def test_a_run_never_overwrites_anything():
+    wb.train(*TINY, "out=run")
+    Path("file").write_text("mine")
+    before = contents(".")
+    for out in ("run", "file", ".", "file/below"):
+        with pytest.raises(wb.InputError, match="already exists|cannot create"):
+            wb.train(*TINY, f"out={out}")
+    assert contents(".") == before
+
+
+def test_runs_that_start_together_get_a_directory_each():
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(lambda _: claim(None, "same"), range(32)))) == 32
+
+
+def test_a_snapshot_is_one_bit_a_weight():
+    masks = {"a": torch.rand(3, 5, 7) < 0.5, "b": (torch.rand(400, 200) < 0.5).T}
+    write_snapshot(Path("masks"), masks)
+    torch.testing.assert_close(read_snapshot(Path("masks")), masks)
+    assert 10_000 < Path("masks").stat().st_size < 10_500
+
+
+def test_reading_a_damaged_or_newer_run():
+    run = wb.train(*TINY, "out=run")
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "tr')
+    assert run.history[-1]["step"] == 6
+    Path("run/masks/step-00000006.safetensors").write_bytes(b"?")
+    with pytest.raises(wb.InputError, match="cannot read the mask snapshot"):
+        run.masks()
+    Path("run/summary.json").write_text('{"format": 2}')
+    with pytest.raises(wb.InputError, match="has format 2.*Upgrade"):
+        wb.load_run("run")
+    with pytest.raises(wb.InputError, match="is not a run"):
+        wb.load_run(".")

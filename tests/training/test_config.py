@@ -1,0 +1,127 @@
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+
+import workbench as wb
+from tests.data.idx_files import write_fashion
+from tests.processes import CHECKOUT, TINY
+from workbench.training.config import compose_job, parse_request
+from workbench.training.launch import check
+
+SHIPPED = sorted(path.relative_to(CHECKOUT / "conf") for path in CHECKOUT.glob("conf/*/*.yaml"))
+FOR_IMAGES = ("fashion", "mlp", "classification")
+
+
+def experiment(text):
+    Path("mine/exp").mkdir(parents=True, exist_ok=True)
+    content = text if isinstance(text, bytes) else text.encode()
+    Path("mine/exp/mine.yaml").write_bytes(content)
+    return ["--config-dir", "mine", "+exp=mine", *TINY[1:]]
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=str)
+def test_every_shipped_config_builds(path):
+    words = [f"{'+' * (path.parent.name == 'exp')}{path.parent}={path.stem}"]
+    if path.stem.startswith(FOR_IMAGES):
+        words += [] if path.parent.name == "exp" else ["+exp=fashion_dense"]
+        words += [f"data.root='{write_fashion('data')}'"]
+    config = compose_job(parse_request([]), words)
+    check(config)
+    assert config == compose_job(parse_request([]), words)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("name", [path.stem for path in SHIPPED if path.parent.name == "exp"])
+def test_no_experiment_leaks_options_into_another_method(name):
+    config = compose_job(parse_request([]), [f"+exp={name}", "method=magnitude"])
+    assert config["method"] == {"_target_": "workbench.methods.Magnitude"}
+
+
+@pytest.mark.parametrize("pattern", ["2:4", "1:16", "'2:4'", "2:4t"])
+def test_an_unquoted_pattern(pattern):
+    lines = f"pattern: {pattern}\nlayers:\n  blocks: null\n  '*.up': 1:4\n"
+    run = wb.train(*experiment("# @package _global_\n" + lines))
+    layers = run.summary["layers"]
+    assert run.config["pattern"] == layers["blocks.0.mlp.down.weight"]["pattern"]
+    assert run.config["pattern"] == pattern.strip("'")
+    assert layers["blocks.0.mlp.up.weight"]["sparsity"] == 0.75
+
+
+@pytest.mark.parametrize("header", ["", "\ufeff# @package _global_\r\n"])
+def test_the_package_line_may_be_missing_or_saved_by_notepad(header):
+    lines = "defaults:\n  - smoke\n  - override /method: ste\nseed: 7\n"
+    config = wb.train(*experiment(header + lines)).config
+    assert (config["seed"], config["method"]) == (7, {"_target_": "workbench.methods.STE"})
+
+
+def test_an_experiment_of_ones_own_extends_a_shipped_one_and_is_stored_resolved():
+    lines = "defaults: [smoke]\nname: w${model.width}\noptimizer:\n  betas: [0.8, 0.9]\n"
+    config = wb.train(*experiment("# @package _global_\n" + lines)).config
+    assert (config["name"], config["model"]["depth"]) == ("w16", 1)
+    assert config["optimizer"]["betas"] == [0.8, 0.9]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sead=1", "unknown key 'sead'. Did you mean 'seed'"),
+        ("+sead=1", "unknown key 'sead'. Did you mean 'seed'"),
+        ("trainer.step=1", "Did you mean 'trainer.steps'"),
+        ("+model.widht=8", "Did you mean 'model.width'"),
+        ("+exp=smok", "unknown experiment 'smok'. Did you mean 'smoke'"),
+        ("method=srste", "Did you mean 'sr_ste'"),
+        ("pattern=4:2", "Did you mean '2:4'"),
+        ("pattern=2x4", "Did you mean '2:4'"),
+        ("exclude=[haed]", "unknown layer 'haed'. Did you mean 'head'"),
+        ("layers=blocks.0.mpl", "unknown layer"),
+        ("backend=cup", "Did you mean 'cpu'"),
+        ("backend=cutlass", "needs CUDA"),
+        ("sparsity=0.9", "contradicts"),
+        ("seed=-1", "seed must be"),
+        ("seed=0,1", "-m"),
+        ("seed", "key=value"),
+        ("trainer.steps=0", "steps must be a whole number of at least 1"),
+        ("trainer.batch_size=two", "batch_size must be"),
+        ("trainer.eval_every=-1", "eval_every must be"),
+        ("model.width=18", "multiple of heads .*Try 16"),
+        ("model=mlp", "needs in_features|unknown key"),
+        ("task=classification", "Use task=next_token"),
+        ("optimizer.lr=-1", "learning rate"),
+        ("optimizer.lr=fast", "AdamW refused"),
+        ("optimizer.lr=nan", "AdamW refused|optimizer.lr"),
+        ("method.decay=-1", "decay must be"),
+        ("schedule.warmup=99", "no sparse step"),
+        ("data.root=nowhere", "nowhere"),
+        ("wandb.mode=ofline", "Did you mean 'offline'"),
+        ("name=???", "Missing mandatory value.* name"),
+        ("name=${nothing}", "nothing"),
+        ("out=a=b", "Quote"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(override, message):
+    with pytest.raises(wb.InputError, match=message):
+        wb.train(*TINY, override)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# @package _global_\ntrainer:\n  stpes: 3\n", "Did you mean 'trainer.steps'"),
+        ("# @package _global_\nmethod: ste\n", "override /method"),
+        ("# @package _global_\nseed: [1\n", "mine.yaml.*line"),
+        ("# @package _global_\nseed: 1\nseed: 2\n", "duplicate key"),
+        ("# @package _global_\nname: é\n".encode("latin-1"), "UTF-8"),
+    ],
+)
+def test_a_bad_experiment_file(text, message):
+    with pytest.raises(wb.InputError, match=message):
+        wb.train(*experiment(text))
+
+
+def test_it_works_inside_another_hydra_application():
+    Path("theirs.yaml").write_text("answer: 42")
+    with initialize_config_dir(str(Path.cwd()), version_base="1.3"):
+        assert wb.train(*TINY).status == "finished"
+        assert compose("theirs").answer == 42
