@@ -25,7 +25,7 @@ inline Int rank_key(Int bits) {
   constexpr int32_t kInfinity = 0x7f800000;
   const Int magnitude = bits & INT32_MAX;
   const Int key = magnitude > kInfinity ? Int{} + (kInfinity + 1) : magnitude;
-  if constexpr (BySign) return (bits < 0) & (magnitude <= kInfinity) ? -key : key;
+  if constexpr (BySign) return ((bits < 0) & (magnitude <= kInfinity)) ? -key : key;
   return key;
 }
 
