@@ -1,0 +1,63 @@
+"""What the notebooks and the docs show really runs."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+import yaml
+from nbclient import NotebookClient
+
+import workbench as wb
+from tests.processes import CHECKOUT, TINY, python
+
+PAGES = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"), *CHECKOUT.glob("experiments/*/*.md")]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
+
+
+def test_the_first_notebook_with_its_training_cell_run_twice():
+    notebook = nbformat.read(CHECKOUT / "notebooks/01_first_run.ipynb", as_version=4)
+    (training,) = (c for c in notebook.cells if c.cell_type == "code" and "wb.train" in c.source)
+    notebook.cells.append(nbformat.v4.new_code_cell(training.source))
+    NotebookClient(notebook, timeout=600).execute()
+    summaries = [wb.load_run(path).summary for path in Path("runs").iterdir()]
+    assert [summary["status"] for summary in summaries] == ["finished"] * 2
+    assert len({summary["wandb"]["id"] for summary in summaries}) == 2
+
+
+def test_the_readme_loop():
+    (loop,) = blocks("README.md", "python")
+    assert re.search(r"2.weight +2:4t +cpu +5\d", python("-c", loop).stdout)
+
+
+def test_the_example_experiment():
+    Path("mine/exp").mkdir(parents=True)
+    Path("mine/exp/late.yaml").write_text(blocks("docs/configuration.md", "yaml")[0])
+    config = wb.train("--config-dir", "mine", "+exp=late", *TINY[1:]).config
+    assert (config["pattern"], config["schedule"]["warmup"]) == ("2:4", 0.5)
+
+
+def test_every_config_key_is_documented():
+    config = yaml.safe_load((CHECKOUT / "conf/config.yaml").read_text())
+    del config["defaults"]
+    keys = [
+        name
+        for key, value in config.items()
+        for name in ([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
+    ]
+    keys += [path.stem for path in CHECKOUT.glob("conf/*/*.yaml")]
+    page = (CHECKOUT / "docs/configuration.md").read_text()
+    assert not [key for key in keys if f"`{key}`" not in page]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
