@@ -7,6 +7,10 @@ defaults:
   - override /method: dense
 
 name: fashion_dense
+model:
+  dropout: 0.1
+task:
+  label_smoothing: 0.1
 trainer:
   steps: 1080
   batch_size: 1024
