@@ -4,6 +4,6 @@ name: quickstart
 data:
   context: 64
 trainer:
-  steps: 800
+  steps: 500
   batch_size: 32
   clip_norm: 1.0
