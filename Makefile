@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.workbench-installed
-KERNEL_SOURCES := $(wildcard kernels/*/*.cpp kernels/*/*.h tests/kernels/*.cpp)
+KERNEL_SOURCES := $(wildcard kernels/*/*.* tests/*/*.cpp tests/*/*.cu tests/*/*.h)
 
 .PHONY: run setup lab test lint format bench kernel-check install-check accuracy-check
 

@@ -22,6 +22,8 @@ trainer:
   steps: 500
   batch_size: 16
   clip_norm: null
+  device: auto
+  precision: auto
   threads: null
   log_every: 0.02
   eval_every: 0.2

@@ -34,10 +34,15 @@ def test_a_kernel_that_fails_its_self_test(unloaded, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("cutlass", "needs CUDA"), ("cpus", "Did you mean 'cpu'")]
+    ("name", "error", "message"),
+    [
+        ("cutlass", wb.BackendError, "needs CUDA"),
+        ("cusparselt", wb.BackendError, "needs CUDA"),
+        ("cpus", wb.InputError, "Did you mean 'cpu'"),
+    ],
 )
-def test_a_back_end_that_is_not_there(name, message):
-    with pytest.raises(wb.InputError, match=message):
+def test_a_back_end_that_is_not_there(name, error, message):
+    with pytest.raises(error, match=message):
         wb.sparsify(nn.Linear(8, 8), backend=name)
 
 

@@ -4,31 +4,39 @@ import functools
 
 import torch
 
-from workbench._errors import BackendError, InputError, require_choice, warn
+from workbench._errors import BackendError, require_choice, warn
 from workbench.backends.cpu import CpuBackend
-from workbench.backends.masked import MaskedBackend
+from workbench.backends.cuda import choice
+from workbench.backends.masked import MASKED, MaskedBackend
+from workbench.native import gpu
 from workbench.native.build import build
 from workbench.native.cpu import CpuKernels
 
-NAMES = ("auto", "cpu", "masked")
-MASKED = MaskedBackend()
+NAMES = ("auto", "cpu", *choice.BACKENDS, "masked")
 
 
 def check_name(name: str) -> None:
-    if name in ("cutlass", "cusparselt", "cuda"):
-        raise InputError(
-            f"back end {name!r} needs CUDA, and this version has no CUDA kernels. "
-            f"Choices: {', '.join(NAMES)}."
-        )
     require_choice("back end", name, NAMES)
+
+
+def on_tensor_cores(name: str, device: torch.device) -> bool:
+    """Whether `name` means a GPU back end on this device."""
+    return gpu.serves(device) and name not in ("cpu", "masked")
 
 
 def resolve(name: str, device: torch.device) -> MaskedBackend:
     """The back end that serves `name` for tensors on `device`. Only `auto` ever falls back."""
     check_name(name)
-    if name == "masked" or (name == "auto" and device.type != "cpu"):
+    if name == "masked":
         return MASKED
+    if on_tensor_cores(name, device):
+        return choice.for_device(device).for_masks(name)
+    if name in choice.BACKENDS:
+        reason = gpu.why_none() or f"the weight is on {device}; move the model to the GPU first"
+        raise BackendError(f"back end {name!r} needs CUDA, and {reason}. 'auto' runs anywhere.")
     if device.type != "cpu":
+        if name == "auto":
+            return MASKED
         raise BackendError(f"back end 'cpu' cannot serve a weight on {device}; use 'auto'.")
     loaded = _load_cpu()
     if isinstance(loaded, CpuBackend):

@@ -18,6 +18,13 @@ class MaskedBackend:
         """Why this back end has no product for this weight, if it has none."""
         return None
 
+    def misfit(self, pattern: Pattern) -> str | None:
+        """The same, for any weight under this pattern."""
+        return None
+
+    def vouch(self, weight: Tensor) -> None:
+        """Notes that `weight` has just been masked, which may spare its products a check."""
+
     def why_slower(self, weight: Tensor) -> str | None:
         """Why stock torch is the faster product for this weight at any batch size, if it is."""
         return None
@@ -61,3 +68,6 @@ class MaskedBackend:
         weight.copy_(torch.where(mask | (weight != 0), weight, latent))
         if grad is not None:
             grad.add_(weight.masked_fill(mask, 0), alpha=decay)
+
+
+MASKED = MaskedBackend()

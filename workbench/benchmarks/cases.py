@@ -12,10 +12,11 @@ from workbench import backends
 from workbench._errors import BackendError
 from workbench.models import GPT
 from workbench.nn import SemiSparseLinear
-from workbench.nn._ops import sparse_linear
+from workbench.nn._functional import sparse_linear
 from workbench.patterns import make_mask
 from workbench.sparsity.sparsify import sparsify
-from workbench.training.experiment import Learner
+from workbench.training.hardware import choose_hardware
+from workbench.training.learner import Learner
 from workbench.training.tasks import NextToken
 
 Work = Callable[[], object]
@@ -94,7 +95,7 @@ def gpt_learner(sizes: Sizes, backend: str | None) -> Learner:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     if backend:
         sparsify(model, optimizer, "sr_ste", "2:4t", exclude="head", backend=backend)
-    return Learner(model, optimizer, NextToken(), clip_norm=None)
+    return Learner(model, optimizer, NextToken(), None, choose_hardware("cpu"))
 
 
 def gpt_batch(sizes: Sizes) -> tuple[Tensor, Tensor]:

@@ -1,13 +1,16 @@
 """Run-time 2:4 layers, under the names that torchao.sparsity.training uses."""
 
-from workbench.nn._semi_sparse import SemiSparseLinear
+from workbench.nn._semi_sparse import SemiSparseActivationLinear, SemiSparseLinear
+from workbench.nn._sparsify import semi_structured_sparsify
 from workbench.nn._swap import (
     swap_linear_with_semi_sparse_linear,
     swap_semi_sparse_linear_with_linear,
 )
 
 __all__ = [
+    "SemiSparseActivationLinear",
     "SemiSparseLinear",
+    "semi_structured_sparsify",
     "swap_linear_with_semi_sparse_linear",
     "swap_semi_sparse_linear_with_linear",
 ]

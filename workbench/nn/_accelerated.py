@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from workbench.nn import _reclass
-from workbench.nn._ops import sparse_linear
+from workbench.nn._functional import sparse_linear
 
 
 class SparseLinear(nn.Linear):
@@ -11,17 +11,18 @@ class SparseLinear(nn.Linear):
 
     _stock_class = nn.Linear
     _sparse_backend: str
+    _sparse_rule: str
 
     def forward(self, input: Tensor) -> Tensor:
-        return sparse_linear(input, self.weight, self.bias, self._sparse_backend)
+        return sparse_linear(input, self.weight, self.bias, self._sparse_backend, self._sparse_rule)
 
 
-def accelerate(module: nn.Module, backend: str) -> None:
+def accelerate(module: nn.Module, backend: str, rule: str) -> None:
     _reclass.specialise(module, SparseLinear)
-    vars(module)["_sparse_backend"] = backend
+    vars(module).update(_sparse_backend=backend, _sparse_rule=rule)
 
 
 def decelerate(module: nn.Module) -> None:
     if isinstance(module, SparseLinear):
         _reclass.restore(module)
-        del module._sparse_backend
+        del module._sparse_backend, module._sparse_rule

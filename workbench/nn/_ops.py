@@ -1,4 +1,4 @@
-"""The two torch operators behind every accelerated module, with their autograd.
+"""The torch operators for a product on any sparse weight and for pruning, with their autograd.
 
 The back end is looked up inside each operator, out of the compiler's sight, so the first call may
 come from within `torch.compile(fullgraph=True)`. Where nothing is tracing, the same functions are
@@ -15,59 +15,27 @@ from workbench import backends
 from workbench._errors import InputError
 from workbench.backends.cpu import has_fast_dense_product
 from workbench.backends.masked import MaskedBackend
-from workbench.patterns import NM
+from workbench.backends.rules import PRUNED_TO
+from workbench.nn._modes import is_traced, needs_plain_torch
 
-_PATTERN = NM(2, 4, transposable=True)
 
-
-def sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    """`torch.nn.functional.linear`, skipping the zeros of `weight`."""
-    if _needs_plain_torch(backend) or x.is_nested or x.layout != torch.strided or x.ndim == 0:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    """x: (tokens, in_features), of the weight's dtype."""
+    if is_traced(x, weight):
+        return _linear_op(x, weight, bias, backend)
+    if _choose(backend, weight, len(x)) is backends.MASKED:
         return nn.functional.linear(x, weight, bias)
-    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
-        x, weight = _autocast(x), _autocast(weight)
-        bias = None if bias is None else _autocast(bias)
-    rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
-    if not _fit(rows, weight, bias):  # let the stock function raise its own error
-        return nn.functional.linear(x, weight, bias)
-    if _is_traced(x, weight):
-        y = _linear_op(rows, weight, bias, backend)
-    elif _choose(backend, weight, len(rows)) is backends.MASKED:
-        return nn.functional.linear(x, weight, bias)
-    else:
-        y = _EagerLinear.apply(rows, weight, bias, backend)
-    return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
+    return _EagerLinear.apply(x, weight, bias, backend)
 
 
 def prune_straight_through(weight: Tensor, by_sign: bool, backend: str) -> Tensor:
     """`weight` pruned to 2:4t, with the gradient of the identity."""
-    if _needs_plain_torch(backend):
+    if needs_plain_torch(backend):
         fixed = weight.detach()
-        return torch.where(backends.MASKED.choose(fixed, _PATTERN, by_sign), weight, weight - fixed)
-    return (_prune_op if _is_traced(weight) else _EagerPrune.apply)(weight, by_sign, backend)
-
-
-def _needs_plain_torch(backend: str) -> bool:
-    # Neither torch.func's transforms nor forward mode can differentiate a custom operator.
-    return (
-        backend == "masked"
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
-def _is_traced(*tensors: Tensor) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or any(type(t) not in (Tensor, nn.Parameter) for t in tensors)
-    )
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
+        return torch.where(
+            backends.MASKED.choose(fixed, PRUNED_TO, by_sign), weight, weight - fixed
+        )
+    return (_prune_op if is_traced(weight) else _EagerPrune.apply)(weight, by_sign, backend)
 
 
 def _fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -124,12 +92,15 @@ class _EagerLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        direct = not torch.is_grad_enabled() and not _is_traced(grads[0])
+        direct = not torch.is_grad_enabled() and not is_traced(grads[0])
         return _gradients(ctx, grads[0], _linear if direct else _linear_op)
 
 
 def _prune(weight: Tensor, by_sign: bool, backend: str) -> Tensor:
-    return backends.resolve(backend, weight.device).pruned(weight, _PATTERN, by_sign)
+    chosen = backends.resolve(backend, weight.device)
+    pruned = chosen.pruned(weight, PRUNED_TO, by_sign)
+    chosen.vouch(pruned)
+    return pruned
 
 
 class _EagerPrune(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""A Linear that prunes its dense weight to 2:4 along both axes on every forward."""
+"""Linears that prune an operand to 2:4 along both axes on every forward."""
 
 import copy
 from typing import Any, Self
@@ -8,19 +8,15 @@ from torch import Tensor, nn
 
 from workbench import backends
 from workbench._errors import InputError, require_choice
+from workbench.backends import rules
 from workbench.nn import _reclass
 from workbench.nn._accelerated import decelerate
-from workbench.nn._ops import prune_straight_through, sparse_linear
-
-_BY_MAGNITUDE, _BY_SIGN = "largest_abs_values_greedy", "largest_values_greedy"
+from workbench.nn._functional import sparse_activation_linear, sparse_linear
 
 
-class SemiSparseLinear(nn.Linear):
-    """Keeps a dense weight, computes with its 2:4t part, and gives it a dense gradient.
-
-    `algorithm` ranks the entries of each 4x4 tile: "largest_abs_values_greedy" by magnitude (the
-    default), or "largest_values_greedy" by signed value, as torchao does.
-    """
+class RunTimeSparse(nn.Linear):
+    """`algorithm` ranks the entries of each 4x4 tile: "largest_abs_values_greedy" by magnitude (the
+    default), or "largest_values_greedy" by signed value, as torchao does."""
 
     _stock_class = nn.Linear
     algorithm: str
@@ -41,10 +37,6 @@ class SemiSparseLinear(nn.Linear):
         check_options(self, algorithm, backend)
         convert(self, type(self), algorithm, backend)
 
-    def forward(self, input: Tensor) -> Tensor:
-        weight = prune_straight_through(self.weight, self.algorithm == _BY_SIGN, self.backend)
-        return sparse_linear(input, weight, self.bias, self.backend)
-
     @classmethod
     def from_dense(
         cls, linear: nn.Linear, algorithm: str | None = None, *, backend: str = "auto"
@@ -57,7 +49,7 @@ class SemiSparseLinear(nn.Linear):
         convert(layer, cls, algorithm, backend)
         return layer
 
-    def to_dense(self, semi_sparse_linear: "SemiSparseLinear | None" = None) -> nn.Linear:
+    def to_dense(self, semi_sparse_linear: "RunTimeSparse | None" = None) -> nn.Linear:
         """A stock layer that shares the Parameters, and so has the dense, unpruned weight.
 
         `layer.to_dense()`, `SemiSparseLinear.to_dense(layer)` and `layer.to_dense(layer)` agree.
@@ -70,23 +62,43 @@ class SemiSparseLinear(nn.Linear):
         return f"{super().extra_repr()}, algorithm={self.algorithm}, backend={self.backend}"
 
 
+class SemiSparseLinear(RunTimeSparse):
+    """Keeps a dense weight, computes with its 2:4t part, and gives it a dense gradient."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return sparse_linear(input, self.weight, self.bias, self.backend, self.algorithm)
+
+
+class SemiSparseActivationLinear(RunTimeSparse):
+    """Computes with the 2:4t part of its input, seen as (tokens, in_features), and gives the input
+    a dense gradient. A tile spans four tokens, so a token's output depends on its neighbours."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return sparse_activation_linear(input, self.weight, self.bias, self.backend, self.algorithm)
+
+
+def checked_algorithm(algorithm: str | None) -> str:
+    require_choice("algorithm", algorithm or rules.BY_MAGNITUDE, rules.PRUNING)
+    return algorithm or rules.BY_MAGNITUDE
+
+
 def check_options(linear: nn.Linear, algorithm: str | None, backend: str) -> None:
-    require_choice("algorithm", algorithm or _BY_MAGNITUDE, [_BY_MAGNITUDE, _BY_SIGN])
+    checked_algorithm(algorithm)
     if backend != "auto":
         backends.resolve(backend, linear.weight.device)
 
 
 def convert(
-    layer: nn.Linear, cls: type[SemiSparseLinear], algorithm: str | None, backend: str
+    layer: nn.Linear, cls: type[RunTimeSparse], algorithm: str | None, backend: str
 ) -> None:
     decelerate(layer)
     _reclass.specialise(layer, cls)
-    vars(layer).update(algorithm=algorithm or _BY_MAGNITUDE, backend=backend)
+    vars(layer).update(algorithm=checked_algorithm(algorithm), backend=backend)
     if _keep_parent_unfused not in layer._forward_pre_hooks.values():
         layer.register_forward_pre_hook(_keep_parent_unfused)
 
 
-def revert(layer: SemiSparseLinear) -> None:
+def revert(layer: RunTimeSparse) -> None:
     for key, hook in list(layer._forward_pre_hooks.items()):
         if hook is _keep_parent_unfused:
             del layer._forward_pre_hooks[key]

@@ -7,14 +7,14 @@ from torch import nn
 
 from workbench._errors import InputError, require_choice, require_type
 from workbench.nn import _reclass
-from workbench.nn._semi_sparse import SemiSparseLinear, check_options, convert, revert
+from workbench.nn._semi_sparse import RunTimeSparse, check_options, convert, revert
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def swap_linear_with_semi_sparse_linear(
     model: Model,
-    config: Mapping[str, type[SemiSparseLinear]],
+    config: Mapping[str, type[RunTimeSparse]],
     algorithm: str | None = None,
     *,
     backend: str = "auto",
@@ -35,9 +35,10 @@ def swap_linear_with_semi_sparse_linear(
                 f"cannot swap {name!r}: it is a {type(modules[name]).__name__}, not a Linear."
             )
         require_choice("layer", name, linears)
-        if not (isinstance(cls, type) and issubclass(cls, SemiSparseLinear)):
+        if not (isinstance(cls, type) and issubclass(cls, RunTimeSparse)):
             raise InputError(
-                f"config[{name!r}] must be SemiSparseLinear or a subclass, not {cls!r}."
+                f"config[{name!r}] must be SemiSparseLinear, SemiSparseActivationLinear or a "
+                f"subclass, not {cls!r}."
             )
         if reason := _reclass.objection(linears[name], modules[name.rpartition(".")[0]]):
             raise InputError(f"cannot swap {name!r}: {reason}. wb.sparsify can prune such a layer.")
@@ -50,6 +51,6 @@ def swap_linear_with_semi_sparse_linear(
 def swap_semi_sparse_linear_with_linear(model: Model) -> Model:
     """Makes every run-time 2:4 layer a stock one with its dense weight, and returns the model."""
     for module in model.modules():
-        if isinstance(module, SemiSparseLinear):
+        if isinstance(module, RunTimeSparse):
             revert(module)
     return model

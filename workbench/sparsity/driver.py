@@ -22,6 +22,7 @@ class Driver:
     timeline: Timeline
     backend: str
     given_masks: Mapping[str, Tensor]
+    counts_skipped_steps: bool = False
     _unmasked: bool = False
 
     def due_sparse(self, layer: Layer) -> bool:
@@ -45,7 +46,7 @@ class Driver:
 
     def _sparse_layers(self) -> list[Layer]:
         for layer in self.layers:
-            layer.follow_parameter()
+            placement.follow(layer, self.backend)
         return [layer for layer in self.layers if layer.sparse]
 
     def unmask(self) -> None:
@@ -81,6 +82,8 @@ class Driver:
             elif layer.sparse and not self.due_sparse(layer):
                 layer.release()
                 placement.install(layer, None)
+            if layer.sparse:
+                layer.backend.vouch(layer.weight)
 
 
 def require_same_parameter(layer: Layer) -> None:

@@ -14,6 +14,8 @@ _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class Stepper(Protocol):
+    counts_skipped_steps: bool
+
     def unmask(self) -> None:
         """Puts the dense weights in place."""
 
@@ -39,7 +41,7 @@ def hook_optimizer(optimizer: Optimizer, stepper: Stepper) -> list[RemovableHand
         return evaluate
 
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if not _counts(optimizer):
+        if not _counts(optimizer, stepper):
             return None
         if len(args) > 1 and callable(args[1]):
             stepper.unmask()
@@ -52,7 +54,7 @@ def hook_optimizer(optimizer: Optimizer, stepper: Stepper) -> list[RemovableHand
         return None
 
     def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if _counts(optimizer):
+        if _counts(optimizer, stepper):
             stepper.after_step()
 
     return [
@@ -61,9 +63,9 @@ def hook_optimizer(optimizer: Optimizer, stepper: Stepper) -> list[RemovableHand
     ]
 
 
-def _counts(optimizer: Optimizer) -> bool:
+def _counts(optimizer: Optimizer, stepper: Stepper) -> bool:
     """False for `super().step()`, and for a step that GradScaler has a fused optimizer skip."""
-    if bool(getattr(optimizer, "found_inf", None)):
+    if not stepper.counts_skipped_steps and bool(getattr(optimizer, "found_inf", None)):
         return False
     # Read from the stack, because a counter would stay raised after a step that threw.
     depth = 0

@@ -25,7 +25,7 @@ class Layer:
         assert candidate.layout is not None
         self.name, self.parameter = candidate.name, candidate.parameter
         self.uses, self.pattern, self.layout = candidate.uses, candidate.pattern, candidate.layout
-        self.backend = backend
+        self.backend, self.backend_device = backend, self.parameter.device
         self.step = 0
         self.sparse = False
         self.mask = torch.ones_like(self.weight, dtype=torch.bool)

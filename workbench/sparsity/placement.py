@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from workbench import backends
+from workbench.backends import rules
+from workbench.backends.cuda import choice
 from workbench.nn import _accelerated, _reclass
 from workbench.sparsity.layer import Layer
 
@@ -22,6 +24,10 @@ def place(layer: Layer, requested: str) -> Placement:
         return Placement(backend.name, note)
     objections = [_reclass.objection(use.module, use.parent) for use in layer.uses]
     reason = objections[0] if all(objections) else backend.objection(weight)
+    reason = reason or backend.misfit(layer.pattern)
+    if reason is None and backends.on_tensor_cores(requested, weight.device):
+        timed = "timed against dense at first use" if requested == "auto" else None
+        return Placement(backend.name, timed)
     if reason is None and requested == "auto":
         reason = backend.why_slower(weight)
         if reason is None and layer.pattern.sparsity < 0.5:
@@ -33,6 +39,29 @@ def place(layer: Layer, requested: str) -> Placement:
     return Placement(backends.MASKED.name, reason) if reason else Placement(backend.name)
 
 
+def observed(layer: Layer, requested: str) -> Placement:
+    """`place`, corrected by what a GPU decided once it had seen the layer's input."""
+    planned, weight = place(layer, requested), layer.parameter
+    if planned.backend in choice.BACKENDS:
+        verdict = choice.for_device(weight.device).verdict(requested, weight, _rule(layer))
+        if verdict is not None:
+            return Placement(verdict.products.name, verdict.note)
+    return planned
+
+
+def follow(layer: Layer, requested: str, active: bool = True) -> None:
+    """Catches up with a `model.to(...)`, after which `auto` may mean another back end."""
+    layer.follow_parameter()
+    if layer.backend_device != layer.parameter.device and active and requested == "auto":
+        layer.backend = backends.resolve(requested, layer.parameter.device)
+        layer.backend_device = layer.parameter.device
+        install(layer, requested)
+
+
+def _rule(layer: Layer) -> str:
+    return rules.held(layer.pattern) or rules.HELD
+
+
 def install(layer: Layer, requested: str | None) -> None:
     """Puts the layer's modules on the kernel if it is to run there now, and else on stock torch."""
     on_kernel = (
@@ -40,6 +69,6 @@ def install(layer: Layer, requested: str | None) -> None:
     )
     for use in layer.uses:
         if requested and on_kernel and not _reclass.objection(use.module, use.parent):
-            _accelerated.accelerate(use.module, requested)
+            _accelerated.accelerate(use.module, requested, _rule(layer))
         else:
             _accelerated.decelerate(use.module)

@@ -99,7 +99,7 @@ class Sparsifier:
         for driver in self._drivers:
             driver.remask()
         for layer in self._layers.values():
-            layer.follow_parameter()
+            placement.follow(layer, self._backend, self._active)
         return self._layers
 
     def _probe(self) -> None:
@@ -107,6 +107,12 @@ class Sparsifier:
         for layer in self._settled().values():
             if not layer.sparse:
                 layer.set_mask(layer.best_mask())
+
+    def _count_skipped_steps(self) -> None:
+        """Lets the schedule advance on a step that GradScaler skips, and so spares the hooks their
+        wait for the GPU. The weights and masks come out of such a step unchanged."""
+        for driver in self._drivers:
+            driver.counts_skipped_steps = True
 
     def _hook_layer(self, layer: Layer) -> None:
         # Through this hook the model keeps us alive.
@@ -131,7 +137,7 @@ class Sparsifier:
         if candidate.skipped or not self._method._prunes:
             return LayerReport("dense", placement.STOCK, sparsity, candidate.skipped)
         layer = self._layers[candidate.name]
-        where = placement.place(layer, self._backend)
+        where = placement.observed(layer, self._backend)
         note = where.note
         if not layer.sparse:
             note = f"on stock torch in its {self._drivers[0].timeline.phase(layer.step)}"

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from omegaconf import OmegaConf
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from workbench._errors import InputError
 from workbench._files import open_atomically, write_atomically
@@ -64,7 +65,7 @@ def _try_claim(path: Path) -> bool:
 
 
 class RunDirectory:
-    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+    def __init__(self, path: Path, config: dict[str, Any], hardware: Mapping[str, str]) -> None:
         self.path = path
         self.summary: dict[str, Any] = {
             "format": FORMAT,
@@ -72,7 +73,7 @@ class RunDirectory:
             "step": 0,
             "metrics": {},
             "layers": {},
-            "environment": describe_environment(),
+            "environment": {**describe_environment(), **hardware},
         }
         for folder in ("masks", "checkpoints"):
             (path / folder).mkdir()
@@ -93,13 +94,14 @@ class RunDirectory:
 
     def save_checkpoint(self, step: int, state: Mapping[str, Any]) -> None:
         with open_atomically(step_file(self.path / "checkpoints", step, ".pt")) as file:
-            torch.save({"format": FORMAT, "step": step, **state}, file)
+            portable = tree_map_only(Tensor, Tensor.cpu, state)
+            torch.save({"format": FORMAT, "step": step, **portable}, file)
         for old in sorted(self.path.glob("checkpoints/step-*.pt"))[:-_CHECKPOINTS_KEPT]:
             old.unlink()
 
     def save_model(self, state: Mapping[str, Tensor]) -> None:
         # Copied, because safetensors refuses tied weights and we keep every key.
-        tensors = {k: t.clone(memory_format=torch.contiguous_format) for k, t in state.items()}
+        tensors = {k: t.to("cpu", copy=True).contiguous() for k, t in state.items()}
         # One key only: safetensors writes several in any order, and equal runs should hash alike.
         content = safetensors.torch.save(tensors, {"format": "pt"})
         write_atomically(self.path / "model.safetensors", content)

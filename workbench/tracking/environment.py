@@ -13,7 +13,7 @@ from workbench._version import __version__
 
 def describe_environment() -> dict[str, Any]:
     packages = ("torch", "numpy", "hydra-core", "wandb")
-    versions = {name: importlib.metadata.version(name) for name in packages}
+    versions = {name: _version(name) for name in packages}
     return {
         "versions": {"workbench": __version__, "python": platform.python_version(), **versions},
         "commit": _commit(),
@@ -21,6 +21,14 @@ def describe_environment() -> dict[str, Any]:
         "processor": _processor(),
         "threads": torch.get_num_threads(),
     }
+
+
+def _version(package: str) -> str | None:
+    """The benchmark runs without Hydra and W&B."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _commit() -> str | None:

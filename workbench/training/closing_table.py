@@ -22,8 +22,9 @@ def closing_table(run: Run, wandb: str) -> str:
     speed = f"{typical(f'{unit}_per_s'):,.0f} {unit}/s, {typical('step_ms'):.1f} ms a step"
     versus = "not timed"
     if "speed/vs_dense" in metrics:
-        machine = f"{environment['threads']} threads, {environment['processor']}"
-        versus = f"{metrics['speed/vs_dense']:.2f}x the dense model's speed ({machine})"
+        machine = environment.get("gpu") or "{threads} threads, {processor}".format(**environment)
+        setting = f"{machine}, {environment['precision']}"
+        versus = f"{metrics['speed/vs_dense']:.2f}x the dense model's speed ({setting})"
     rows = [
         ("accuracy", both("accuracy", ".2%")),
         ("loss", both("loss", ".4f")),

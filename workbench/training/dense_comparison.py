@@ -6,7 +6,6 @@ import statistics
 import warnings
 
 from workbench._errors import WorkbenchWarning
-from workbench._timing import interleave
 from workbench.training.experiment import Experiment
 
 _ROUNDS, _SECONDS = 40, 5
@@ -21,7 +20,8 @@ def speed_against_dense(experiment: Experiment) -> float:
         warnings.simplefilter("ignore", WorkbenchWarning)  # all said when the run began
         schedule = dataclasses.replace(experiment.schedule, warmup=0, dense_finish=0)
         sparsifier = experiment.sparsify(ours, schedule)
-    batch = experiment.batch(0)
-    times = interleave([lambda: dense.step(batch), lambda: ours.step(batch)], _ROUNDS, _SECONDS)
+    batch = next(experiment.training_batches())
+    steps = [lambda: dense.step(batch), lambda: ours.step(batch)]
+    times = experiment.hardware.interleave(steps, _ROUNDS, _SECONDS)
     sparsifier.finalize()
     return statistics.median(d / o for d, o in zip(*times, strict=True))

@@ -1,54 +1,35 @@
 """Builds everything that a config describes. Whatever is wrong with it surfaces here."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from hydra.utils import get_object
 from torch import nn
-from torch.optim import Optimizer
 
 from workbench._errors import InputError, require_options, require_type
-from workbench.data._source import Batch, Source
+from workbench.data._source import Batch, Source, Split
 from workbench.sparsity.methods import Method, make_method
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
+from workbench.training.hardware import Hardware
+from workbench.training.learner import Learner
 from workbench.training.settings import Settings, about
 from workbench.training.tasks import Classification
-
-
-@dataclass
-class Learner:
-    """A model with all that one training step needs."""
-
-    model: nn.Module
-    optimizer: Optimizer
-    task: Classification
-    clip_norm: float | None
-
-    def backward(self, batch: Batch) -> tuple[float, float]:
-        """Leaves the gradient in place, and returns the loss and the accuracy."""
-        self.optimizer.zero_grad()
-        loss, accuracy = self.task._measure(self.model, batch)
-        loss.backward()
-        if self.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm, foreach=True)
-        return loss.item(), accuracy.item()
-
-    def step(self, batch: Batch) -> None:
-        self.backward(batch)
-        self.optimizer.step()
 
 
 class Experiment:
     """Seeds torch's generator. `model` and `method` stand in for the config's own."""
 
     def __init__(
-        self, settings: Settings, model: nn.Module | None = None, method: str | Method | None = None
+        self,
+        settings: Settings,
+        hardware: Hardware,
+        model: nn.Module | None = None,
+        method: str | Method | None = None,
     ) -> None:
-        self.settings = settings
+        self.settings, self.hardware = settings, hardware
         self.method = make_method(_build("method", settings.method) if method is None else method)
         self.schedule = _build("schedule", settings.schedule)
         self.lr_factor: Callable[[int, int], float] = _build("lr_schedule", settings.lr_schedule)
@@ -64,17 +45,17 @@ class Experiment:
         if model is None:
             model = _build("model", settings.model, self.data.sizes)
         require_type("model", model, nn.Module, "a torch.nn.Module")
-        self._try_batch(model)
+        self._try_batch(model.to(hardware.device))
         self.learner = self.learner_for(model.train())
         self.sparsifier = self.sparsify(self.learner, self.schedule)
 
     def learner_for(self, model: nn.Module) -> Learner:
         optimizer = _build("optimizer", self.settings.optimizer, {"params": model.parameters()})
-        return Learner(model, optimizer, self.task, self.settings.trainer.clip_norm)
+        return Learner(model, optimizer, self.task, self.settings.trainer.clip_norm, self.hardware)
 
     def sparsify(self, learner: Learner, schedule: Any) -> Sparsifier:
         settings = self.settings
-        return sparsify(
+        sparsifier = sparsify(
             learner.model,
             learner.optimizer,
             method=self.method,
@@ -87,13 +68,23 @@ class Experiment:
             backend=settings.backend,
             seed=settings.seed,
         )
+        sparsifier._count_skipped_steps()  # the loop and the learning rate count them too
+        return sparsifier
 
-    def batch(self, step: int) -> Batch:
-        return self.data.training_batch(step, self.settings.trainer.batch_size, self.settings.seed)
+    def training_batches(self) -> Iterator[Batch]:
+        trainer, seed = self.settings.trainer, self.settings.seed
+        steps = range(trainer.steps)
+        return self.hardware.feed(
+            self.data.training_batch(s, trainer.batch_size, seed) for s in steps
+        )
+
+    def batches(self, split: Split) -> Iterator[Batch]:
+        return self.hardware.feed(self.data.batches(split, self.settings.trainer.batch_size))
 
     def _try_batch(self, model: nn.Module) -> None:
         try:
-            self.task._evaluate(model, [self.data.training_batch(0, 2, 0)])
+            with self.hardware.autocast():
+                self.task._evaluate(model, self.hardware.feed([self.data.training_batch(0, 2, 0)]))
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise InputError(
                 f"model {type(model).__name__} cannot take a batch of "

@@ -15,8 +15,9 @@ from workbench.tracking.wandb_mirror import WandbMirror
 from workbench.training.closing_table import closing_table
 from workbench.training.config import compose_job, expand, parse_request
 from workbench.training.experiment import Experiment
+from workbench.training.hardware import choose_hardware
 from workbench.training.loop import fit
-from workbench.training.settings import Settings, read_settings
+from workbench.training.settings import Settings, about, read_settings
 
 
 def train(
@@ -47,7 +48,7 @@ def launch(
             config["model"] = {"given_in_python": type(model).__qualname__}
         if method is not None:
             config["method"] = _describe(experiment.method)
-        directory = RunDirectory(path, config)
+        directory = RunDirectory(path, config, experiment.hardware.describe())
         mirror = None
         try:
             mirror = WandbMirror(settings.wandb, path, config)
@@ -82,8 +83,10 @@ def _prepared(
     settings = read_settings(config)
     if settings.out is not None:
         require_free(settings.out)
-    with _own_torch_state(settings):
-        experiment = Experiment(settings, model, method)
+    with about("trainer"):
+        hardware = choose_hardware(settings.trainer.device, settings.trainer.precision)
+    with hardware.selected(), _own_torch_state(settings), _returned_home(model):
+        experiment = Experiment(settings, hardware, model, method)
         try:
             yield experiment
         finally:
@@ -92,14 +95,26 @@ def _prepared(
 
 @contextlib.contextmanager
 def _own_torch_state(settings: Settings) -> Iterator[None]:
-    """A notebook gets its random generator and thread count back as they were."""
+    """A notebook gets its thread count back as it was."""
     threads = torch.get_num_threads()
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.enable_grad():
         torch.set_num_threads(settings.trainer.threads or threads)
         try:
             yield
         finally:
             torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def _returned_home(model: nn.Module | None) -> Iterator[None]:
+    """The caller's model ends on the device that it came from."""
+    first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    home = None if first is None else first.device
+    try:
+        yield
+    finally:
+        if model is not None and home is not None:
+            model.to(home)
 
 
 def _describe(method: Method) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 import math
 import statistics
-import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from workbench.data._source import Batch, Split
@@ -16,15 +17,27 @@ from workbench.training.dense_comparison import speed_against_dense
 from workbench.training.experiment import Experiment
 
 
+@dataclass(frozen=True)
+class _Step:
+    """What a step leaves to be read when the next row is logged, so that it need not wait."""
+
+    number: int
+    loss: Tensor
+    accuracy: Tensor
+    began: Any
+    ended: Any
+
+
 def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) -> None:
     trainer, learner, sparsifier = (
         experiment.settings.trainer,
         experiment.learner,
         experiment.sparsifier,
     )
+    hardware, batches = experiment.hardware, experiment.training_batches()
     groups = learner.optimizer.param_groups
     full_rates = [group["lr"] for group in groups]
-    recent: list[tuple[float, float, float]] = []  # loss, accuracy and seconds, since the last row
+    recent: list[_Step] = []  # since the last row
     directory.save_masks(0, sparsifier.masks())
     directory.update(layers=_layers(experiment))
 
@@ -35,15 +48,15 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
             if logs:
                 sparsifier._probe()  # so that a dense layer's flip rate is over one step too
 
-            began = time.perf_counter()
+            began = hardware.mark()
             for group, rate in zip(groups, full_rates, strict=True):
                 group["lr"] = rate * experiment.lr_factor(step - 1, trainer.steps)
-            batch = experiment.batch(step - 1)
+            batch = next(batches)
             loss, accuracy = learner.backward(batch)
-            if not math.isfinite(loss):
-                raise divergence.explain_loss(learner.model, batch[0], step)
-            learner.optimizer.step()
-            recent.append((loss, accuracy, time.perf_counter() - began))
+            if not hardware.runs_ahead:
+                _require_finite(experiment, float(loss), batch, step)
+            learner.update()
+            recent.append(_Step(step, loss, accuracy, began, hardware.mark()))
             directory.summary["step"] = step
 
             if trainer.due(trainer.snapshot_every, step):
@@ -81,13 +94,17 @@ def _layers(experiment: Experiment) -> dict[str, dict[str, object]]:
 
 
 def _training_metrics(
-    experiment: Experiment, recent: list[tuple[float, float, float]], batch: Batch
+    experiment: Experiment, recent: list[_Step], batch: Batch
 ) -> dict[str, float]:
-    loss, accuracy, seconds = map(statistics.fmean, zip(*recent, strict=True))
+    losses = torch.stack([step.loss for step in recent]).tolist()
+    for step, loss in zip(recent, losses, strict=True):
+        _require_finite(experiment, loss, batch, step.number)
+    accuracies = torch.stack([step.accuracy for step in recent]).tolist()
+    seconds = statistics.fmean(experiment.hardware.seconds(s.began, s.ended) for s in recent)
     units = experiment.task._units(batch)
     return {
-        "train/loss": loss,
-        "train/accuracy": accuracy,
+        "train/loss": statistics.fmean(losses),
+        "train/accuracy": statistics.fmean(accuracies),
         "train/lr": float(experiment.learner.optimizer.param_groups[0]["lr"]),
         "speed/step_ms": 1000 * seconds,
         **{f"speed/{unit}_per_s": count / seconds for unit, count in units.items()},
@@ -95,11 +112,16 @@ def _training_metrics(
     }
 
 
+def _require_finite(experiment: Experiment, loss: float, batch: Batch, step: int) -> None:
+    if not math.isfinite(loss):
+        with experiment.hardware.autocast():
+            raise divergence.explain_loss(experiment.learner.model, batch[0], step)
+
+
 def _evaluate(experiment: Experiment, split: Split, step: int) -> dict[str, float]:
-    model, size = experiment.learner.model, experiment.settings.trainer.batch_size
-    metrics = experiment.task._evaluate(model, experiment.data.batches(split, size))
-    if not math.isfinite(metrics["loss"]):
-        raise divergence.explain_loss(model, next(experiment.data.batches(split, size))[0], step)
+    with experiment.hardware.autocast():
+        metrics = experiment.task._evaluate(experiment.learner.model, experiment.batches(split))
+    _require_finite(experiment, metrics["loss"], next(experiment.batches(split)), step)
     return {f"{split}/{name}": value for name, value in metrics.items()}
 
 
@@ -110,7 +132,8 @@ def _checkpoint(experiment: Experiment, directory: RunDirectory, step: int) -> N
         "model": learner.model.state_dict(),
         "optimizer": learner.optimizer.state_dict(),
         "sparsifier": experiment.sparsifier.state_dict(),
-        "random": torch.get_rng_state(),
+        "scaler": learner.scaler.state_dict(),
+        **experiment.hardware.random_state(),
     }
     directory.save_checkpoint(step, state)
 

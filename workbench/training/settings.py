@@ -21,6 +21,8 @@ class TrainerSettings:
     steps: int
     batch_size: int
     clip_norm: float | None = None
+    device: str = "cpu"
+    precision: str = "fp32"
     threads: int | None = None
     log_every: float | None = None
     eval_every: float | None = None

@@ -1,0 +1,146 @@
+"""Loads the back ends of one GPU, and picks the one for each product."""
+
+import functools
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench._errors import BackendError, warn
+from workbench.backends import rules
+from workbench.backends.cuda.cusparselt import CusparseltBackend
+from workbench.backends.cuda.cutlass import CutlassBackend
+from workbench.backends.cuda.products import Products, Stock, new_kept
+from workbench.backends.cuda.tensor_cores import ELEMENTS, TensorCoreBackend
+from workbench.backends.cuda.tuning import size_class
+from workbench.backends.masked import MASKED, MaskedBackend
+from workbench.native import gpu as gpus
+from workbench.native.cuda import BLOCK
+
+BACKENDS: dict[str, Any] = {cls.name: cls for cls in (CutlassBackend, CusparseltBackend)}
+_ROUNDS, _REPEATS = 5, 3
+_LEAST_GAIN = 1.03  # the timing leaves out the cost of our autograd function
+
+
+@dataclass(frozen=True)
+class Verdict:
+    products: Products
+    note: str | None = None
+
+
+@functools.cache
+def for_device(device: torch.device) -> "Choice":
+    return Choice(gpus.find(device))
+
+
+class Choice:
+    """Everything is decided once, so a backward pass meets the back end of its forward."""
+
+    def __init__(self, gpu: gpus.Gpu) -> None:
+        self._gpu = gpu
+        self._loaded: dict[str, TensorCoreBackend | str] = {}
+        self._verdicts: dict[tuple[Any, ...], dict[tuple[Any, ...], Verdict]] = {}
+        self._said: set[object] = set()
+
+    def load(self, name: str) -> TensorCoreBackend | str:
+        """The back end, past its self-test, or why there is none."""
+        if name not in self._loaded:
+            self._gpu.require_not_capturing("a back end's self-test")
+            try:
+                with torch.autocast(self._gpu.device.type, enabled=False), torch.no_grad():
+                    self._loaded[name] = BACKENDS[name].load(self._gpu)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # ours, or torch's about cuSPARSELt
+                self._loaded[name] = str(error)
+        return self._loaded[name]
+
+    def usable(self, requested: str) -> list[TensorCoreBackend]:
+        found = []
+        for name in BACKENDS if requested == "auto" else [requested]:
+            if not isinstance(loaded := self.load(name), str):
+                found.append(loaded)
+            elif requested == "auto":
+                self._say_once(name, f"not using back end {name!r}: {loaded}")
+            else:
+                raise BackendError(f"back end {name!r} cannot run here: {loaded}")
+        return found
+
+    def for_masks(self, requested: str) -> MaskedBackend:
+        return next(iter(self.usable(requested)), MASKED)
+
+    def products(
+        self, requested: str, x: Tensor, weight: Tensor, rule: str, training: bool
+    ) -> Products:
+        verdicts = self._verdicts.setdefault(_layer_key(requested, weight, rule), {})
+        call = training, x.dtype in ELEMENTS, size_class(len(x)), x.dtype
+        if call not in verdicts:
+            verdicts[call] = verdict = self._decide(requested, x, weight, rule, training)
+            if isinstance(verdict.products, Stock) and self.usable(requested):
+                shape = "{}x{}".format(*weight.shape)
+                topic = _layer_key(requested, weight, rule) if x.dtype in ELEMENTS else x.dtype
+                self._say_once(
+                    topic, f"a {shape} sparse product runs on stock torch: {verdict.note}."
+                )
+        return verdicts[call].products
+
+    def verdict(self, requested: str, weight: Tensor, rule: str) -> Verdict | None:
+        """What was decided for such a weight: in training if there was any, at the most tokens."""
+        verdicts = self._verdicts.get(_layer_key(requested, weight, rule))
+        return verdicts[max(verdicts, key=lambda call: call[:3])] if verdicts else None
+
+    def _decide(
+        self, requested: str, x: Tensor, weight: Tensor, rule: str, training: bool
+    ) -> Verdict:
+        rivals, stock = self.usable(requested), Stock(self.for_masks(requested))
+        if not rivals:
+            return Verdict(stock, "no back end could be loaded")
+        if x.dtype not in ELEMENTS:
+            return Verdict(
+                stock, f"sparse tensor cores take no {x.dtype}; use bf16 or fp16 autocast"
+            )
+        if requested != "auto":
+            return Verdict(rivals[0])
+        gains = self._race(stock, rivals, x, weight, rule, training)
+        speeds = ", ".join(f"{rival.name} {gain:.2f}x" for rival, gain in gains.items())
+        best = max(gains, key=gains.__getitem__)
+        note = f"timed against dense at {len(x)} tokens, {speeds}"
+        return Verdict(best if gains[best] >= _LEAST_GAIN else stock, note)
+
+    def _race(
+        self,
+        stock: Stock,
+        rivals: list[TensorCoreBackend],
+        x: Tensor,
+        weight: Tensor,
+        rule: str,
+        training: bool,
+    ) -> dict[TensorCoreBackend, float]:
+        def work(products: Products) -> None:
+            kept = new_kept(weight, rule) if training else None
+            y = products.forward(x, weight, None, rule, kept)
+            if kept is not None:
+                products.input_gradient(y, weight, rule, kept)
+
+        with torch.no_grad():
+            if rule not in rules.PRUNING:  # as later steps will find it, whatever it holds now
+                weight = rivals[0].pruned(weight, rules.PRUNED_TO)
+                if training:
+                    rivals[0].vouch(weight)
+            runners: list[Products] = [stock, *rivals]
+            works = [functools.partial(work, products) for products in runners]
+            dense, *ours = map(statistics.median, self._gpu.interleave(works, _ROUNDS, _REPEATS))
+        return {rival: dense / seconds for rival, seconds in zip(rivals, ours, strict=True)}
+
+    def _say_once(self, topic: object, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            warn(message)
+
+
+def _layer_key(requested: str, weight: Tensor, rule: str) -> tuple[Any, ...]:
+    # A sparse activation's rows are tokens, and so vary. Ragged rows cost a copy of the output.
+    rows, columns = weight.shape
+    return requested, rule, weight.dtype, size_class(rows), rows % BLOCK == 0, columns

@@ -1,0 +1,68 @@
+"""NVIDIA's cuSPARSELt, through torch's operators. Needs no compiler, and masks in plain torch."""
+
+import torch
+from torch import Tensor
+
+from workbench._errors import BackendError
+from workbench.backends import rules
+from workbench.backends.cuda.tensor_cores import TensorCoreBackend
+from workbench.native.cuda import cropped, padded, padded_bias
+from workbench.native.gpu import Gpu
+
+_WEIGHT_UNIT, _TOKEN_UNIT = 16, 8  # cuSPARSELt's, for 16-bit types
+
+
+class CusparseltBackend(TensorCoreBackend):
+    name = "cusparselt"
+
+    @classmethod
+    def load(cls, gpu: Gpu) -> "CusparseltBackend":
+        if gpu.capability < (8, 0):
+            raise BackendError(f"{gpu.name} has no sparse tensor cores, which came with sm_80.")
+        if not gpu.has_cusparselt():
+            raise BackendError(f"torch {torch.__version__} was built without cuSPARSELt.")
+        backend = cls(gpu)
+        backend.self_test()
+        return backend
+
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, kept: Tensor | None
+    ) -> Tensor:
+        effective = self.stock.effective(weight, rule, kept)
+        if rule in rules.PRUNING:
+            return self._product(x, effective, bias)
+        # Averaged weights are often copied in through `.data`, unseen, for an evaluation.
+        evaluating = kept is None and not self.gpu.capturing()
+        return self._checked_product(x, weight, bias, evaluating or self.worth_waiting_for(weight))
+
+    def input_gradient(self, dy: Tensor, weight: Tensor, rule: str, kept: Tensor) -> Tensor:
+        if rule == rules.HELD:  # the transpose is not 2:4
+            return self.stock.input_gradient(dy, weight, rule, kept)
+        if rule in rules.PRUNING:
+            return self._product(dy, self.stock.effective_again(weight, rule, kept).T, None)
+        return self._checked_product(dy, weight.T, None, self.worth_waiting_for(weight))
+
+    def _checked_product(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, wait: bool
+    ) -> Tensor:
+        """cuSPARSELt takes any matrix for a 2:4 one, and says nothing."""
+        ready = padded(weight.to(x.dtype), _WEIGHT_UNIT, _WEIGHT_UNIT)
+        overfull = (ready != 0).view(len(ready), -1, 4).sum(-1, dtype=torch.uint8).amax(-1) > 2
+        if wait and overfull.any():
+            return self.stock.forward(x, weight, bias, rules.HELD, None)
+        if not wait:  # torch cannot branch on the device, so a wrong row is at least made NaN
+            bias = x.new_zeros(len(weight)) if bias is None else bias
+            bias = bias.masked_fill(overfull[: len(weight)], torch.nan)
+        return self._product(x, ready, bias, len(weight))
+
+    def _product(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: int | None = None
+    ) -> Tensor:
+        shape = len(x), rows or len(weight)
+        # torch checks no strides here: the weight must be contiguous, and x.T a plain transpose.
+        weight = padded(weight.to(x.dtype), _WEIGHT_UNIT, _WEIGHT_UNIT)
+        x, bias = padded(x, _TOKEN_UNIT, _WEIGHT_UNIT), padded_bias(bias, _WEIGHT_UNIT)
+        with self.gpu.selected():
+            compressed = torch._cslt_compress(weight)
+            y = torch._cslt_sparse_mm(compressed, x.T, bias=bias, transpose_result=True)
+        return cropped(y, *shape)

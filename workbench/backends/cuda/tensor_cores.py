@@ -1,0 +1,91 @@
+"""What `cutlass` and `cusparselt` have in common."""
+
+import itertools
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench._errors import BackendError
+from workbench.backends import rules
+from workbench.backends.cuda.products import Stock, new_kept
+from workbench.backends.masked import MaskedBackend
+from workbench.native.gpu import Gpu
+from workbench.patterns import Pattern
+
+ELEMENTS = (torch.bfloat16, torch.float16)
+
+# For a storage, its tensors' version when it was last known to hold only its mask.
+_vouched = WeakIdKeyDictionary()
+
+
+class TensorCoreBackend(MaskedBackend, ABC):
+    """Has the methods of `Products` too."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.stock = Stock(self)
+
+    @abstractmethod
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, kept: Tensor | None
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def input_gradient(self, dy: Tensor, weight: Tensor, rule: str, kept: Tensor) -> Tensor: ...
+
+    def objection(self, weight: Tensor) -> str | None:
+        if weight.device != self.gpu.device:
+            return f"the weight is on {weight.device}"
+        if weight.dtype not in (*ELEMENTS, torch.float32):
+            return f"no kernel for {weight.dtype}"
+        return None
+
+    def misfit(self, pattern: Pattern) -> str | None:
+        return None if rules.held(pattern) else f"tensor cores need 2:4, which {pattern} is not"
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if x.dtype not in ELEMENTS or not (x.numel() and weight.numel()):
+            return super().linear(x, weight, bias)
+        return self.forward(x, weight, bias, rules.HELD, None)
+
+    def vouch(self, weight: Tensor) -> None:
+        if not weight.is_inference():
+            _vouched[weight.untyped_storage()] = weight._version
+
+    def worth_waiting_for(self, weight: Tensor) -> bool:
+        """Whether to wait for the GPU to say if `weight` is 2:4, and take the stock path if not.
+
+        Writes through `.data` leave the version as it is, so a back end still checks on the device.
+        """
+        known = (
+            not weight.is_inference() and _vouched.get(weight.untyped_storage()) == weight._version
+        )
+        return not known and not self.gpu.capturing()
+
+    def self_test(self) -> None:
+        """Small integers, whose sums are exact in 16 bits, against a dense product on the CPU.
+
+        The sizes are ragged and span several tiles, so that a wrong layout cannot pass.
+        """
+        generator = torch.Generator().manual_seed(0)
+        weight, x, dy, bias = (
+            torch.randint(-2, 3, shape, generator=generator, dtype=torch.float64, device="cpu")
+            for shape in ((270, 390), (139, 390), (139, 270), (270,))
+        )
+        pruned = MaskedBackend().pruned(weight, rules.PRUNED_TO)
+        expected = {"forward": x @ pruned.T + bias, "input gradient": dy @ pruned}
+        sources = {rules.BY_MAGNITUDE: weight.float(), rules.HELD_BOTH_WAYS: pruned}
+        for dtype, rule in itertools.product(ELEMENTS, sources):
+            x16, dy16, bias16 = (t.to(self.gpu.device, dtype) for t in (x, dy, bias))
+            source = sources[rule].to(self.gpu.device, dtype if rule not in rules.PRUNING else None)
+            kept = new_kept(source, rule)
+            y = self.forward(x16, source, bias16, rule, kept)
+            results = y, self.input_gradient(dy16, source, rule, kept)
+            for (part, wanted), result in zip(expected.items(), results, strict=True):
+                self.require_equal(result, wanted, f"{part}, {dtype}")
+
+    def require_equal(self, result: Tensor, expected: Tensor, part: str) -> None:
+        if not torch.equal(result.cpu().double(), expected.double()):
+            raise BackendError(f"it failed its self-test on {self.gpu.name} ({part}).")

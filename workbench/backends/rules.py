@@ -1,0 +1,19 @@
+"""What a product does to its weight first. Strings, since they pass through torch's operators."""
+
+from workbench.patterns import NM, Pattern
+
+# Nothing: the weight is expected to hold this pattern already.
+HELD, HELD_BOTH_WAYS = "2:4", "2:4t"
+# Prunes it to 2:4t, ranking by magnitude or by signed value.
+BY_MAGNITUDE, BY_SIGN = PRUNING = "largest_abs_values_greedy", "largest_values_greedy"
+
+PRUNED_TO = NM(2, 4, transposable=True)
+
+
+def held(pattern: Pattern) -> str | None:
+    """The rule for weights under `pattern`, if all of them are 2:4 too."""
+    if isinstance(pattern, NM) and (
+        pattern.n == 1 < pattern.m or (pattern.n, pattern.m % 4) == (2, 0)
+    ):
+        return HELD_BOTH_WAYS if pattern.transposable else HELD
+    return None

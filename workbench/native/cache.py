@@ -1,0 +1,66 @@
+"""Keeps compiled libraries under a key, safely when several processes want one at once."""
+
+import hashlib
+import platform
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from filelock import FileLock
+
+from workbench import _paths
+from workbench._errors import BackendError
+
+
+def key(settings: object, sources: Iterable[Path]) -> str:
+    digest = hashlib.sha256(repr((settings, platform.machine(), platform.libc_ver())).encode())
+    for path in sorted(sources):
+        digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest()[:24]
+
+
+def cached(name: str, make: Callable[[Path], None]) -> Path:
+    """The library's path. Unless the cache holds it, `make` first writes it in a scratch folder."""
+    library = _paths.cache() / "kernels" / f"{name}.so"
+    if _is_whole(library):
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if not _is_whole(library):
+                with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+                    draft = Path(folder) / library.name
+                    make(draft)
+                    library.with_suffix(".sha256").write_bytes(_checksum(draft))
+                    draft.replace(library)
+    except OSError as error:
+        raise BackendError(
+            f"the kernel cache {library.parent} cannot be written ({error}). "
+            "Set WORKBENCH_CACHE to a folder that can."
+        ) from None
+    return library
+
+
+def run_compiler(command: list[str], advice: str) -> str:
+    """All that the compiler printed."""
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BackendError(f"the compiler cannot be started ({error}). {advice}") from None
+    if result.returncode:
+        said = result.stderr.strip()[-1500:] or f"exit status {result.returncode}"
+        raise BackendError(f"the compiler {command[0]} failed: {said}\n{advice}")
+    return result.stdout + result.stderr
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a truncated library would kill the process, so each has its checksum beside it."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _checksum(library)
+    except OSError:
+        return False

@@ -1,0 +1,152 @@
+"""kernels/cuda/api.h, on tensors. Callers pass non-empty tensors of matching shapes."""
+
+import ctypes
+from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from workbench._errors import BackendError
+from workbench.native.gpu import Gpu
+
+BLOCK = 128  # a packed operand is padded to multiples of this on both sides
+VECTOR, ALIGNMENT = 8, 16  # what one access takes: numbers, and the bytes that it must start on
+NON_ZEROS, BY_MAGNITUDE, BY_SIGN = range(3)
+
+_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
+_P, _N, _I = c_void_p, c_int64, c_int
+# Each also takes the device and the stream.
+_SIGNATURES: dict[str, list[type]] = {
+    "wb_pack": [_P, _I, _N, _N, _N, _I, _I, _P, _P],
+    "wb_select": [_P, _I, _N, _N, _N, _I, _I, _P, _P, _P],
+    "wb_restore": [_P, _P, _P, _P, c_float, _I, _N],
+    "wb_tiles": [_P],
+    "wb_gemm": [_I, _I, _P, _N, _N, _P, _N, _N, _P, _P],
+    "wb_repair": [_I, _P, _P, _I, _N, _N, _N, _N, _P, _N, _N, _P, _P],
+}
+
+
+def round_up(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit * unit
+
+
+def packed_bytes(rows: int, columns: int) -> int:
+    """Values, metadata and flags: see kernels/cuda/packed.h. The same for the transpose."""
+    return _blocks(rows, columns) * (BLOCK * BLOCK // 8 * 9 + 1)
+
+
+def overfull_flags(packed: Tensor, rows: int, columns: int) -> Tensor:
+    return packed[-_blocks(rows, columns) :]
+
+
+def _blocks(rows: int, columns: int) -> int:
+    return (rows + BLOCK - 1) // BLOCK * ((columns + BLOCK - 1) // BLOCK)
+
+
+def padded(matrix: Tensor, row_unit: int, column_unit: int, gaps: bool = False) -> Tensor:
+    """`matrix`, or a copy with zeros added, whose sizes are multiples of the units and whose rows
+    are aligned. It is contiguous unless `gaps` may lie between rows."""
+    rows, columns = matrix.shape
+    shape = round_up(rows, row_unit), round_up(columns, column_unit)
+    down, across = matrix.stride()
+    rows_fit = down == columns or (gaps and down > columns and down % VECTOR == 0)
+    if shape == (rows, columns) and across == 1 and rows_fit and is_aligned(matrix):
+        return matrix
+    copy = matrix.new_empty(shape) if shape == (rows, columns) else matrix.new_zeros(shape)
+    copy[:rows, :columns] = matrix
+    return copy
+
+
+def padded_bias(bias: Tensor | None, unit: int) -> Tensor | None:
+    return None if bias is None else padded(bias[None], 1, unit)[0]
+
+
+def cropped(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """Undoes `padded`. Never a view, which autograd would not let a caller change in place."""
+    if matrix.shape == (rows, columns):
+        return matrix
+    return matrix[:rows, :columns].clone(memory_format=torch.contiguous_format)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % ALIGNMENT == 0
+
+
+class CudaKernels:
+    def __init__(self, library: Path, gpu: Gpu) -> None:
+        try:
+            self._library = ctypes.CDLL(str(library))
+        except OSError as error:
+            raise BackendError(f"the compiled kernels cannot be loaded ({error}).") from None
+        for name, arguments in _SIGNATURES.items():
+            function = getattr(self._library, name)
+            function.restype, function.argtypes = c_char_p, [*arguments, c_int, c_void_p]
+        self.path, self.gpu = library, gpu
+        self.token_unit = 1 if gpu.capability >= (9, 0) else VECTOR
+
+    def _call(self, name: str, *arguments: Tensor | float | None) -> None:
+        plain = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
+        with self.gpu.selected():
+            error = getattr(self._library, name)(*plain, self.gpu.index, self.gpu.stream())
+        if error:
+            raise BackendError(f"{name} failed on {self.gpu.name}: {error.decode()}.")
+
+    def tiles(self) -> list[int]:
+        """The GEMM's tile shapes that fit this GPU."""
+        bits = c_int()
+        self._call("wb_tiles", ctypes.addressof(bits))
+        return [tile for tile in range(bits.value.bit_length()) if bits.value >> tile & 1]
+
+    def pack(
+        self, weight: Tensor, rule: int, dtype: torch.dtype, transposed: Tensor | None = None
+    ) -> Tensor:
+        """Returns the packed weight, and writes its transpose to `transposed` if that is given."""
+        rows, columns = weight.shape
+        weight = padded(weight, 1, VECTOR, gaps=True)
+        packed = weight.new_empty(packed_bytes(rows, columns), dtype=torch.uint8)
+        source = weight, _TYPES[weight.dtype], rows, columns, weight.stride(0)
+        self._call("wb_pack", *source, rule, _TYPES[dtype], packed, transposed)
+        return packed
+
+    def select(
+        self,
+        weight: Tensor,
+        transposable: bool,
+        by_sign: bool = False,
+        *,
+        mask: Tensor | None = None,
+        pruned: Tensor | None = None,
+        copy: Tensor | None = None,
+    ) -> None:
+        """Any strides. An output that the kernel cannot write directly goes by way of a copy."""
+        rows, columns = weight.shape
+        source = padded(weight, 1, VECTOR)
+        outputs = mask, pruned, copy
+        drafts = [None if out is None else padded(out, 1, VECTOR) for out in outputs]
+        shape = _TYPES[weight.dtype], rows, columns, source.shape[1]
+        self._call("wb_select", source, *shape, transposable, by_sign, *drafts)
+        for out, draft in zip(outputs, drafts, strict=True):
+            if out is not None and draft is not None and draft is not out:
+                out.copy_(draft[:, :columns])
+
+    def restore(
+        self, weight: Tensor, latent: Tensor, mask: Tensor, grad: Tensor | None, decay: float
+    ) -> None:
+        """All contiguous and aligned, with a multiple of VECTOR entries."""
+        size = _TYPES[weight.dtype], weight.numel()
+        self._call("wb_restore", weight, latent, mask, grad, decay, *size)
+
+    # Below, x, bias and y are already padded. x: (tokens, columns); y: (tokens, rows).
+
+    def gemm(self, tile: int, packed: Tensor, x: Tensor, bias: Tensor | None, y: Tensor) -> None:
+        operand = _TYPES[x.dtype], packed, y.shape[1], x.shape[1]
+        self._call("wb_gemm", tile, *operand, x, len(x), x.stride(0), bias, y)
+
+    def repair(
+        self, packed: Tensor, weight: Tensor, x: Tensor, bias: Tensor | None, y: Tensor
+    ) -> None:
+        source = _TYPES[weight.dtype], *weight.shape, *weight.stride()
+        self._call(
+            "wb_repair", _TYPES[x.dtype], packed, weight, *source, x, len(x), x.stride(0), bias, y
+        )

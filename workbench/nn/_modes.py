@@ -1,0 +1,35 @@
+"""What torch is doing around a call: tracing it, transforming it, or casting for it."""
+
+import torch
+from torch import Tensor, nn
+
+
+def needs_plain_torch(backend: str) -> bool:
+    # Neither torch.func's transforms nor forward mode can differentiate a custom operator.
+    return (
+        backend == "masked"
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_traced(*tensors: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or any(type(t) not in (Tensor, nn.Parameter) for t in tensors)
+    )
+
+
+def computed_in(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a stock product would take `tensor`, given autocast."""
+    kind = tensor.device.type
+    eligible = kind != "meta" and tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return tensor.dtype
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(computed_in(tensor))
