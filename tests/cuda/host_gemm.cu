@@ -70,7 +70,7 @@ const char* wb::launch_gemm(const typename Gemm::Arguments& a, Queue queue) {
     const auto* bias = out.thread.bias_ptr;
     const float shift = bias ? float(bias[m * cute::get<0>(out.thread.dBias)]) : 0;
     for (int n = 0; n < N; n++) {
-      auto& y = out.ptr_D[m * cute::get<0>(out.dD) + n * cute::get<1>(out.dD)];
+      auto& y = const_cast<typename Gemm::ElementD*>(out.ptr_D)[m * cute::get<0>(out.dD) + n * cute::get<1>(out.dD)];
       y = typename Gemm::ElementD(out.thread.alpha * sums[size_t(m) * N + n] + shift);
     }
   }

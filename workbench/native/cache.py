@@ -49,7 +49,10 @@ def run_compiler(command: list[str], advice: str) -> str:
     except OSError as error:
         raise BackendError(f"the compiler cannot be started ({error}). {advice}") from None
     if result.returncode:
-        said = result.stderr.strip()[-1500:] or f"exit status {result.returncode}"
+        # The first error is the cause. A template's backtrace after it can fill pages.
+        lines = [line[:300] for line in result.stderr.strip().splitlines()]
+        first = next((i for i, line in enumerate(lines) if "error" in line), 0)
+        said = "\n".join(lines[first : first + 8]) or f"exit status {result.returncode}"
         raise BackendError(f"the compiler {command[0]} failed: {said}\n{advice}")
     return result.stdout + result.stderr
 
