@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.workbench-installed
 KERNEL_SOURCES := $(wildcard kernels/*/*.* tests/*/*.cpp tests/*/*.cu tests/*/*.h)
 
-.PHONY: run setup lab test lint format bench kernel-check install-check accuracy-check
+.PHONY: run setup lab test lint format bench kernel-check install-check accuracy-check cuda-check gpu-check
 
 run: $(READY)
 	$(BIN)/python -m workbench.run +exp=quickstart $(ARGS)
@@ -47,3 +47,12 @@ install-check: $(READY)
 
 accuracy-check: $(READY)
 	$(BIN)/python -m pytest -m accuracy $(ARGS)
+
+# All that can be proved of the CUDA back ends with no GPU. Needs nvcc: see docs/gpu.md.
+cuda-check: $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/cuda/requirements.txt
+	$(BIN)/python -m pytest -m cuda $(ARGS)
+
+# Installs nothing, so that it runs with no network. Without .venv, it runs on $(PYTHON).
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.cuda.gpu_check $(ARGS)

@@ -11,6 +11,7 @@ TINY = (
     "model.width=16",
     "data.context=8",
     "data.eval_windows=4",
+    "trainer.device=cpu",
     "trainer.steps=6",
     "trainer.batch_size=4",
     "trainer.compare_dense=false",

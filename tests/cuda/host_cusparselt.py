@@ -1,7 +1,7 @@
 """CPU kernels for torch's two cuSPARSELt operators, with the real ones' demands and blind spots.
 
-As aten/src/ATen/native/sparse/cuda/cuSPARSELtOps.cpp does, they look at sizes and raw memory, and at
-no stride but through `dense_B.is_contiguous()`.
+As aten/src/ATen/native/sparse/cuda/cuSPARSELtOps.cpp does, they look at sizes and raw memory, and
+at no stride but through `dense_B.is_contiguous()`.
 """
 
 import contextlib

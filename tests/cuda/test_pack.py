@@ -50,8 +50,8 @@ def expected_metadata(kernels, mask):
 
 
 def assert_packed(kernels, packed, weight, mask):
-    """`weight` and `mask` are padded. torch takes the non-zeros for the mask, and we may keep a zero,
-    so it is asked where each value comes from."""
+    """`weight` and `mask` are padded. torch takes the non-zeros for the mask, and we may keep a
+    zero, so it is asked where each value comes from."""
     size, places = weight.numel(), torch.arange(weight.shape[1]) % 4 + 1
     slots, _ = conversions.sparse_semi_structured_from_dense_cutlass((mask * places).half())
     slots = slots.long().view(len(weight), -1, 2)

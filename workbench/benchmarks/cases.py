@@ -1,6 +1,5 @@
 """What is timed. Each case checks our result against stock torch before it is timed."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,14 +12,16 @@ from workbench._errors import BackendError
 from workbench.models import GPT
 from workbench.nn import SemiSparseLinear
 from workbench.nn._functional import sparse_linear
+from workbench.nn._semi_sparse import RunTimeSparse
 from workbench.patterns import make_mask
 from workbench.sparsity.sparsify import sparsify
-from workbench.training.hardware import choose_hardware
+from workbench.training.hardware import Hardware
 from workbench.training.learner import Learner
 from workbench.training.tasks import NextToken
 
 Work = Callable[[], object]
 Shape = tuple[int, int]
+CPU = Hardware(torch.device("cpu"), "fp32")
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,18 @@ class Case:
     dense: Work
     ours: Work
     error: float  # the largest difference from stock torch, relative to the largest value
+    repeats: int = 1  # how many times one call does the work
 
 
-def compare(work: str, ours: list[Tensor], expected: list[Tensor]) -> float:
-    pairs = zip(ours, expected, strict=True)
+def compare(
+    work: str, ours: list[Tensor], expected: list[Tensor], bf16_model: bool = False
+) -> float:
+    # Sums in two orders may round to neighbouring bf16 numbers. Through a model, that adds up.
+    limit = 2**-5 if bf16_model else 2**-7 if ours[0].dtype == torch.bfloat16 else 1e-4
+    pairs = [(a.float(), b.float()) for a, b in zip(ours, expected, strict=True)]
     errors = torch.stack([(a - b).abs().max() / b.abs().max().clamp(1e-30) for a, b in pairs])
     error = errors.max().item()
-    if not error < 1e-4:
+    if not error <= limit:
         raise BackendError(f"{work}: our result differs from stock torch's by {error:.1e}.")
     return error
 
@@ -64,38 +70,46 @@ def _product(work: str, pattern: str, shape: Shape, tokens: int, packed_once: bo
         kernels = backends.load_cpu().kernels
         ours = functools.partial(kernels.product, x, kernels.pack(weight), len(weight), bias)
     work = f"{pattern} {work}, {'packed beforehand' if packed_once else 'with packing'}"
-    return Case(work, _name(shape), tokens, dense, ours, compare(work, [ours()], [dense()]))
+    return Case(work, shape_name(shape), tokens, dense, ours, compare(work, [ours()], [dense()]))
 
 
-def _layer(shape: Shape, tokens: int) -> Case:
-    dense = nn.Linear(shape[1], shape[0])
-    ours, pruned = SemiSparseLinear.from_dense(dense, backend="cpu"), copy.deepcopy(dense)
-    pruned.weight.data *= make_mask(dense.weight.abs(), "2:4t")
-    x, dy = torch.randn(tokens, shape[1], requires_grad=True), torch.randn(tokens, shape[0])
+def layer_case(
+    shape: Shape,
+    tokens: int,
+    backend: str = "cpu",
+    device: torch.device = CPU.device,
+    dtype: torch.dtype = torch.float32,
+    cls: type[RunTimeSparse] = SemiSparseLinear,
+) -> Case:
+    dense = nn.Linear(shape[1], shape[0], device=device, dtype=dtype)
+    ours, masked = (cls.from_dense(dense, backend=name) for name in (backend, "masked"))
+    x, dy = (torch.randn(tokens, size, device=device, dtype=dtype) for size in shape[::-1])
+    x.requires_grad_()
 
     def both_ways(layer: nn.Module) -> list[Tensor]:
         y = layer(x)
         return [y, *torch.autograd.grad(y, [x, *layer.parameters()], dy)]
 
-    work = "SemiSparseLinear forward + backward"
-    error = compare(work, both_ways(ours), both_ways(pruned))
+    work = f"{cls.__name__} forward + backward"
+    error = compare(work, both_ways(ours), both_ways(masked))
     return Case(
-        work, _name(shape), tokens, lambda: both_ways(dense), lambda: both_ways(ours), error
+        work, shape_name(shape), tokens, lambda: both_ways(dense), lambda: both_ways(ours), error
     )
 
 
-def _name(shape: Shape) -> str:
+def shape_name(shape: Shape) -> str:
     return f"{shape[0]}x{shape[1]}"
 
 
-def gpt_learner(sizes: Sizes, backend: str | None) -> Learner:
+def gpt_learner(sizes: Sizes, backend: str | None, hardware: Hardware = CPU) -> Learner:
     """A GPT under 2:4t and SR-STE on `backend`, or with None a dense one that we never touch."""
     torch.manual_seed(0)
     model = GPT(256, sizes.context, sizes.width, sizes.depth, heads=max(1, sizes.width // 64))
+    model.to(hardware.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     if backend:
         sparsify(model, optimizer, "sr_ste", "2:4t", exclude="head", backend=backend)
-    return Learner(model, optimizer, NextToken(), None, choose_hardware("cpu"))
+    return Learner(model, optimizer, NextToken(), None, hardware)
 
 
 def gpt_batch(sizes: Sizes) -> tuple[Tensor, Tensor]:
@@ -107,16 +121,16 @@ def gpt_name(sizes: Sizes) -> str:
     return f"GPT {sizes.width} wide, {sizes.depth} deep"
 
 
-def _step(sizes: Sizes) -> Case:
-    dense, ours, masked = (gpt_learner(sizes, backend) for backend in (None, "cpu", "masked"))
-    batch = gpt_batch(sizes)
+def step_case(sizes: Sizes, backend: str, hardware: Hardware) -> Case:
+    dense, ours, masked = (gpt_learner(sizes, b, hardware) for b in (None, backend, "masked"))
+    batch = next(hardware.feed([gpt_batch(sizes)]))
 
     def gradients(learner: Learner) -> list[Tensor]:
         learner.backward(batch)
         return [p.grad for p in learner.model.parameters() if p.grad is not None]
 
     work = "training step, 2:4t with SR-STE"
-    error = compare(work, gradients(ours), gradients(masked))
+    error = compare(work, gradients(ours), gradients(masked), hardware.precision == "bf16")
     tokens = batch[0].numel()
     return Case(
         work, gpt_name(sizes), tokens, lambda: dense.step(batch), lambda: ours.step(batch), error
@@ -138,8 +152,8 @@ def cases(group: str, sizes: Sizes) -> Iterator[Case]:
         ):
             yield from (_product(work, pattern, shape, sizes.tokens) for shape in sizes.shapes)
     elif group == "layer":
-        yield from (_layer(shape, sizes.tokens) for shape in sizes.shapes)
+        yield from (layer_case(shape, sizes.tokens) for shape in sizes.shapes)
     elif group == "small":
-        yield from (_layer(*small) for small in (((16, 16), 1), ((512, 512), 64)))
+        yield from (layer_case(*small) for small in (((16, 16), 1), ((512, 512), 64)))
     elif group == "step":
-        yield _step(sizes)
+        yield step_case(sizes, "cpu", CPU)

@@ -4,22 +4,25 @@ import argparse
 import json
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from workbench import backends
-from workbench._errors import InputError, require_choice, require_int
+from workbench._errors import BackendError, InputError, require_choice, require_int
 from workbench._table import table
 from workbench._timing import interleave
+from workbench.benchmarks import gpu_cases
 from workbench.benchmarks.cases import Case, Sizes, cases, gpt_name
 from workbench.benchmarks.memory import peak_megabytes
+from workbench.native import gpu as gpus
 from workbench.tracking.environment import describe_environment
 
 FORMAT = 1
 _GROUPS = ("forward", "products", "layer", "small", "step", "memory")
+_GPU_REPEATS = 5  # calls in one timing, so that the host gets ahead as it does in training
 _QUICK = Sizes(tokens=256, shapes=((256, 128),), width=128, depth=1)
 
 
@@ -27,16 +30,25 @@ def bench_command(words: Sequence[str]) -> None:
     options = _parse(words)
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
+    results = {"format": FORMAT, **(_on_cpu if options.backend == "cpu" else _on_gpu)(options)}
+    print(_tables(results), file=sys.stderr if options.json == "-" else sys.stdout)
+    if options.json == "-":
+        print(json.dumps(results, indent=1))
+    elif options.json:
+        Path(options.json).write_text(json.dumps(results, indent=1))
+
+
+def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
     instruction_set = backends.load_cpu().kernels.instruction_set
     sizes = _QUICK if options.quick else Sizes()
     results: dict[str, Any] = {
-        "format": FORMAT,
         "environment": {**describe_environment(), "instruction_set": instruction_set},
-        "speed": [],
+        "speed": [
+            _row(case, interleave([case.dense, case.ours], options.rounds))
+            for group in _announced(options.only)
+            for case in cases(group, sizes)
+        ],
     }
-    for group in options.only:
-        print(f"workbench: measuring {group}", file=sys.stderr, flush=True)
-        results["speed"] += [_time(case, options.rounds) for case in cases(group, sizes)]
     if "memory" in options.only:
         dense, ours = (peak_megabytes(sizes, backend) for backend in (None, "cpu"))
         results["memory"] = {
@@ -45,27 +57,49 @@ def bench_command(words: Sequence[str]) -> None:
             "ours_mb": ours,
             "ratio": ours / dense,
         }
-    print(_tables(results), file=sys.stderr if options.json == "-" else sys.stdout)
-    if options.json == "-":
-        print(json.dumps(results, indent=1))
-    elif options.json:
-        Path(options.json).write_text(json.dumps(results, indent=1))
+    return results
+
+
+def _on_gpu(options: argparse.Namespace) -> dict[str, Any]:
+    if reason := gpus.why_none():
+        raise BackendError(f"back end {options.backend!r} needs CUDA, and {reason}.")
+    gpu = gpus.find(torch.device("cuda"))
+    sizes = _QUICK if options.quick else gpu_cases.SIZES
+    return {
+        "environment": {**describe_environment(), "gpu": gpu.name, "backend": options.backend},
+        "speed": [
+            _row(case, gpu.interleave([case.dense, case.ours], options.rounds, _GPU_REPEATS))
+            for group in _announced(options.only)
+            for case in gpu_cases.cases(group, sizes, gpu, options.backend)
+        ],
+    }
+
+
+def _announced(groups: Sequence[str]) -> Iterator[str]:
+    for group in groups:
+        print(f"workbench: measuring {group}", file=sys.stderr, flush=True)
+        yield group
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m workbench.bench",
-        description="Times the CPU kernels beside dense torch in fp32, turn by turn.",
+        description="Times a back end beside dense torch: a CPU in fp32, a GPU in bf16.",
     )
     add = parser.add_argument
-    add("--only", nargs="+", default=_GROUPS, metavar="GROUP", help=f"of: {', '.join(_GROUPS)}")
+    add("--backend", default="cpu", help="cpu (the default), cutlass or cusparselt")
+    offered = f"of: {', '.join(_GROUPS)}; on a GPU: {', '.join(gpu_cases.GROUPS)}"
+    add("--only", nargs="+", metavar="GROUP", help=offered)
     add("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
     add("--rounds", type=int, default=30, help="timings of each side; default: %(default)s")
     add("--quick", action="store_true", help="tiny sizes, to see that it runs")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or to stdout")
     options = parser.parse_args(words)
+    require_choice("back end", options.backend, ["cpu", "cutlass", "cusparselt"])
+    groups = _GROUPS if options.backend == "cpu" else gpu_cases.GROUPS
+    options.only = options.only or groups
     for group in options.only:
-        require_choice("group", group, _GROUPS)
+        require_choice("group", group, groups)
     require_int("--threads", options.threads, most=1024)
     require_int("--rounds", options.rounds, least=2)
     if options.json not in (None, "-"):
@@ -75,15 +109,15 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _time(case: Case, rounds: int) -> dict[str, Any]:
-    dense, ours = interleave([case.dense, case.ours], rounds)
+def _row(case: Case, times: list[list[float]]) -> dict[str, Any]:
+    dense, ours = times
     low, middle, high = statistics.quantiles([d / o for d, o in zip(dense, ours, strict=True)])
     return {
         "work": case.work,
         "shape": case.shape,
         "tokens": case.tokens,
-        "dense_ms": 1000 * statistics.median(dense),
-        "ours_ms": 1000 * statistics.median(ours),
+        "dense_ms": 1000 * statistics.median(dense) / case.repeats,
+        "ours_ms": 1000 * statistics.median(ours) / case.repeats,
         "speedup": middle,
         "speedup_quartiles": [low, high],
         "error": case.error,
@@ -92,18 +126,20 @@ def _time(case: Case, rounds: int) -> dict[str, Any]:
 
 def _tables(results: dict[str, Any]) -> str:
     environment = results["environment"]
-    parts = [
-        f"{environment['processor']}, {environment['instruction_set']}, "
-        f"{environment['threads']} threads, torch {environment['versions']['torch']}"
-    ]
+    form = (
+        "{gpu}, {backend}"
+        if "gpu" in environment
+        else "{processor}, {instruction_set}, {threads} threads"
+    )
+    parts = [f"{form.format(**environment)}, torch {environment['versions']['torch']}"]
     rows = [("work", "shape", "tokens", "dense ms", "ours ms", "speed-up", "quartiles", "error")]
     rows += [
         (
             row["work"],
             row["shape"],
             str(row["tokens"]),
-            f"{row['dense_ms']:.2f}",
-            f"{row['ours_ms']:.2f}",
+            f"{row['dense_ms']:.4g}",
+            f"{row['ours_ms']:.4g}",
             f"{row['speedup']:.2f}x",
             "{:.2f}-{:.2f}".format(*row["speedup_quartiles"]),
             f"{row['error']:.0e}",

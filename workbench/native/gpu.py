@@ -128,4 +128,5 @@ class Gpu:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=side):
                 work()
-        return graph.replay
+        # The graph holds only addresses. Through `work`, this keeps their tensors alive.
+        return lambda work=work: graph.replay()  # type: ignore[misc]

@@ -61,9 +61,9 @@ def _is_sparse_by_matrix(func: Callable[..., Any], left: Any, right: Any) -> boo
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     operands = _plain(input), _plain(weight), None if bias is None else _plain(bias)
     if isinstance(input, SemiSparseTensor):
-        return sparse_activation_linear(*operands, input._backend, rules.HELD_BOTH_WAYS)
+        return sparse_activation_linear(*operands, type(input)._backend, rules.HELD_BOTH_WAYS)
     if isinstance(weight, SemiSparseTensor):
-        return sparse_linear(*operands, weight._backend, rules.HELD_BOTH_WAYS)
+        return sparse_linear(*operands, type(weight)._backend, rules.HELD_BOTH_WAYS)
     return nn.functional.linear(*operands)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -59,9 +60,13 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
             recent.append(_Step(step, loss, accuracy, began, hardware.mark()))
             directory.summary["step"] = step
 
+            saves = trainer.due(trainer.checkpoint_every, step)
+            if hardware.runs_ahead and (logs or saves):
+                for own, value in zip(recent, _read(s.loss for s in recent), strict=True):
+                    _require_finite(experiment, value, batch, own.number)
             if trainer.due(trainer.snapshot_every, step):
                 directory.save_masks(step, sparsifier.masks())
-            if trainer.due(trainer.checkpoint_every, step):
+            if saves:
                 _checkpoint(experiment, directory, step)
             if logs:
                 row = _training_metrics(experiment, recent, batch)
@@ -93,18 +98,18 @@ def _layers(experiment: Experiment) -> dict[str, dict[str, object]]:
     return {name: asdict(record) for name, record in experiment.sparsifier.report().items()}
 
 
+def _read(scalars: Iterable[Tensor]) -> list[float]:
+    return torch.stack(list(scalars)).tolist()
+
+
 def _training_metrics(
     experiment: Experiment, recent: list[_Step], batch: Batch
 ) -> dict[str, float]:
-    losses = torch.stack([step.loss for step in recent]).tolist()
-    for step, loss in zip(recent, losses, strict=True):
-        _require_finite(experiment, loss, batch, step.number)
-    accuracies = torch.stack([step.accuracy for step in recent]).tolist()
     seconds = statistics.fmean(experiment.hardware.seconds(s.began, s.ended) for s in recent)
     units = experiment.task._units(batch)
     return {
-        "train/loss": statistics.fmean(losses),
-        "train/accuracy": statistics.fmean(accuracies),
+        "train/loss": statistics.fmean(_read(step.loss for step in recent)),
+        "train/accuracy": statistics.fmean(_read(step.accuracy for step in recent)),
         "train/lr": float(experiment.learner.optimizer.param_groups[0]["lr"]),
         "speed/step_ms": 1000 * seconds,
         **{f"speed/{unit}_per_s": count / seconds for unit, count in units.items()},

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from workbench.native import cuda, cuda_build
 from workbench.native.gpu import Gpu
 from workbench.patterns import NM, Pattern
 
+Check = Literal["on the host", "on the device"] | None
 _PACKING = {rules.BY_MAGNITUDE: cuda.BY_MAGNITUDE, rules.BY_SIGN: cuda.BY_SIGN}
 
 
@@ -41,26 +43,31 @@ class CutlassBackend(TensorCoreBackend):
     ) -> Tensor:
         transposed = None if rule == rules.HELD else kept
         packed = self.kernels.pack(weight, _PACKING.get(rule, cuda.NON_ZEROS), x.dtype, transposed)
-        return self.product(x, packed, weight, bias, checked=rule not in rules.PRUNING)
+        return self.product(x, packed, weight, bias, self._check(weight, rule))
 
     def input_gradient(self, dy: Tensor, weight: Tensor, rule: str, kept: Tensor) -> Tensor:
         if rule == rules.HELD:  # the transpose is not 2:4
             return self.stock.input_gradient(dy, weight, rule, kept)
-        return self.product(dy, kept, weight.T, None, checked=rule not in rules.PRUNING)
+        return self.product(dy, kept, weight.T, None, self._check(weight, rule))
+
+    def _check(self, weight: Tensor, rule: str) -> Check:
+        """Ask of the weight itself: inside an operator, a view does not share its version."""
+        if rule in rules.PRUNING:
+            return None
+        return "on the host" if self.worth_waiting_for(weight) else "on the device"
 
     def product(
-        self, x: Tensor, packed: Tensor, weight: Tensor, bias: Tensor | None, checked: bool
+        self, x: Tensor, packed: Tensor, weight: Tensor, bias: Tensor | None, check: Check = None
     ) -> Tensor:
-        """If `checked`, `packed` may have failed to hold all of `weight`."""
+        """`check` says where to deal with a `packed` that could not hold all of `weight`."""
         tokens, (rows, columns) = len(x), weight.shape
-        waits = checked and self.worth_waiting_for(weight)
-        if waits and cuda.overfull_flags(packed, rows, columns).any():
+        if check == "on the host" and cuda.overfull_flags(packed, rows, columns).any():
             return self.stock.forward(x, weight, bias, rules.HELD, None)
         x = cuda.padded(x, self.kernels.token_unit, cuda.BLOCK, gaps=True)
         bias = cuda.padded_bias(bias, cuda.BLOCK)
         y = x.new_empty(len(x), cuda.round_up(rows, cuda.BLOCK))
         self.kernels.gemm(self._tuner.best(packed, x, bias, y), packed, x, bias, y)
-        if checked and not waits:
+        if check == "on the device":
             self.kernels.repair(packed, weight, x, bias, y)
         return cuda.cropped(y, tokens, rows)
 
