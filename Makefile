@@ -51,7 +51,7 @@ accuracy-check: $(READY)
 # All that can be proved of the CUDA back ends with no GPU. Needs nvcc: see docs/gpu.md.
 cuda-check: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/cuda/requirements.txt
-	$(BIN)/python -m pytest -m cuda $(ARGS)
+	$(BIN)/python -m pytest -m "cuda and not gpu" $(ARGS)
 
 # Installs nothing, so that it runs with no network. Without .venv, it runs on $(PYTHON).
 gpu-check:

@@ -6,6 +6,8 @@ import torch
 from workbench import backends
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+if "WORKBENCH_TEST_GPU" not in os.environ:  # which `make gpu-check` sets
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(autouse=True)

@@ -19,15 +19,16 @@ enum wb_rule { WB_NON_ZEROS, WB_BY_MAGNITUDE, WB_BY_SIGN };
 // In wb_pack and wb_select, a (rows, columns) weight has a `stride` that is a multiple of 8, and
 // zeros from the end of each row up to the next multiple of 8.
 
-// Keeps what `rule` says of the weight, converts it to `element`, and writes it as in packed.h: W to
-// `packed` and, unless that is null, W^T to `transposed`. `source` is `element` or WB_FP32.
+// Keeps what `rule` says of the weight, converts it to `element`, and writes it as in packed.h: W
+// to `packed` and, unless that is null, W^T to `transposed`. `source` is `element` or WB_FP32.
 // WB_NON_ZEROS packs the mask that the weight already has; the others choose a 2:4t mask.
 const char* wb_pack(const void* weight, int source, int64_t rows, int64_t columns, int64_t stride,
                     int rule, int element, void* packed, void* transposed, int device,
                     void* stream);
 
 // Chooses the 2:4 or 2:4t mask. Each output has the weight's strides and may be null: `mask` gets 0
-// or 1, `pruned` the masked weight and `copy` the weight as it was. `pruned` may be `weight` itself.
+// or 1, `pruned` the masked weight and `copy` the weight as it was. `pruned` may be `weight`
+// itself.
 const char* wb_select(const void* weight, int type, int64_t rows, int64_t columns, int64_t stride,
                       int transposable, int by_sign, uint8_t* mask, void* pruned, void* copy,
                       int device, void* stream);
@@ -41,14 +42,15 @@ const char* wb_restore(void* weight, const void* latent, const uint8_t* mask, vo
 const char* wb_tiles(int* tiles, int device, void* stream);
 
 // y = x W^T + bias, summed in fp32. `rows` and `columns` are the padded ones of packed.h.
-// x: (tokens, columns); y: (tokens, rows), contiguous; bias: (rows) or null. Before sm_90a, `tokens`
-// is a multiple of 8.
+// x: (tokens, columns); y: (tokens, rows), contiguous; bias: (rows) or null. Before sm_90a,
+// `tokens` is a multiple of 8.
 const char* wb_gemm(int tile, int element, const void* packed, int64_t rows, int64_t columns,
                     const void* x, int64_t tokens, int64_t x_stride, const void* bias, void* y,
                     int device, void* stream);
 
-// After wb_gemm: where wb_pack found more non-zeros than 2:4 allows, computes y again from the whole
-// weight, slowly. Elsewhere it does nothing. `rows` and `columns` are the weight's own, unpadded.
+// After wb_gemm: where wb_pack found more non-zeros than 2:4 allows, computes y again from the
+// whole weight, slowly. Elsewhere it does nothing. `rows` and `columns` are the weight's own,
+// unpadded.
 const char* wb_repair(int element, const void* packed, const void* weight, int source, int64_t rows,
                       int64_t columns, int64_t row_stride, int64_t column_stride, const void* x,
                       int64_t tokens, int64_t x_stride, const void* bias, void* y, int device,

@@ -78,5 +78,5 @@ const char* wb_gemm(int tile, int element, const void* packed, int64_t rows, int
                         y,
                         {device, stream}};
   return with_element(element,
- [&](auto format) { return multiply<decltype(format)>(tile, problem); });
+                      [&](auto format) { return multiply<decltype(format)>(tile, problem); });
 }

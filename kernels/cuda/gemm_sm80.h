@@ -34,7 +34,8 @@ struct TransposingEpilogue {
   struct FusionCallbacks {
     using Arguments = Output<Number>;
     using Params = Output<Number>;
-    static WB_ANYWHERE Params to_underlying_arguments(cutlass::gemm::GemmCoord, Arguments a, void*) {
+    static WB_ANYWHERE Params to_underlying_arguments(cutlass::gemm::GemmCoord, Arguments a,
+                                                      void*) {
       return a;
     }
   };
@@ -134,8 +135,9 @@ struct Config {
 
     cutlass::Status run(const Arguments& a, void*, cudaStream_t stream) const {
       const dim3 grid = Swizzle::get_grid_shape(a.grid_tiled_shape);
-      const bool started = launch_with_shared(cutlass::Kernel<Kernel>, a, grid, Kernel::kThreadCount,
-                                              sizeof(typename Kernel::SharedStorage), stream);
+      const bool started =
+          launch_with_shared(cutlass::Kernel<Kernel>, a, grid, Kernel::kThreadCount,
+                             sizeof(typename Kernel::SharedStorage), stream);
       return started ? cutlass::Status::kSuccess : cutlass::Status::kErrorInternal;
     }
   };

@@ -1,4 +1,5 @@
-// Our every call into the CUDA runtime. The tests put host loops in this file's place, hence its guard.
+// Our every call into the CUDA runtime. The tests put host loops in this file's place, hence its
+// guard.
 //
 // A kernel is a struct of arguments with kThreads and `run(block, thread)`. One that has a barrier
 // has `Shared`, `bool before(block, thread, shared)` and `after(block, thread, shared, any)`, where
@@ -71,8 +72,8 @@ const char* launch_with_barrier(const Kernel& kernel, int64_t blocks, Queue queu
 
 // More than 48 KB of shared memory has to be asked for, on each device.
 template <class Arguments>
-bool launch_with_shared(void (*entry)(Arguments), const Arguments& arguments, dim3 grid, int threads,
-                        int bytes, cudaStream_t stream) {
+bool launch_with_shared(void (*entry)(Arguments), const Arguments& arguments, dim3 grid,
+                        int threads, int bytes, cudaStream_t stream) {
   if (describe(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes))) {
     return false;
   }

@@ -25,7 +25,8 @@ struct Line {
 
   // The two values of tile t, out of the four in (high, low).
   WB_ANYWHERE uint32_t pick(int t, uint32_t low, uint32_t high) const {
-    return permute(low, high, permute(selectors(first, t), selectors(second, t), 0x40 + t / 2 * 0x11));
+    return permute(low, high,
+                   permute(selectors(first, t), selectors(second, t), 0x40 + t / 2 * 0x11));
   }
 
  private:
@@ -156,7 +157,8 @@ struct Pack {
   WB_ANYWHERE void after(unsigned block, unsigned thread, Shared& shared, bool overfull) const {
     const Place place(weight.columns, block, thread);
     packed.finish(place, thread, shared.packed, overfull);
-    if (transposed.buffer) transposed.finish(place.transposed(), thread, shared.transposed, overfull);
+    if (transposed.buffer)
+      transposed.finish(place.transposed(), thread, shared.transposed, overfull);
   }
 };
 

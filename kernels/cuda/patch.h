@@ -161,7 +161,9 @@ struct Patch {
   static WB_ANYWHERE int inside(int64_t left, int most) {
     return left < 0 ? 0 : left < most ? left : most;
   }
-  static WB_ANYWHERE constexpr int row_of(int t, int e) { return t / 2 * kTileSide + e / kTileSide; }
+  static WB_ANYWHERE constexpr int row_of(int t, int e) {
+    return t / 2 * kTileSide + e / kTileSide;
+  }
   static WB_ANYWHERE constexpr int column_of(int t, int e) {
     return t % 2 * kTileSide + e % kTileSide;
   }

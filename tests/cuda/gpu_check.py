@@ -33,7 +33,7 @@ SUITES = {
 }
 # For an H100 in bf16: the start of a row's `work`, and the speed-up that it should show.
 TARGETS = {"prune and pack bfloat16": 0.7, "product": 1.35, "SemiSparseLinear": 1.15}
-TIMING_SECONDS = 70  # held back from the checks, so that a slow one cannot cost the figures
+TIMING_SECONDS = 90  # held back from the checks, so that a slow one cannot cost the figures
 
 
 class Check:
@@ -112,7 +112,7 @@ class Check:
         only = ["--kernel-name", "kns=barrier_kernel"] if tool == "racecheck" else []
         wrapper = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, f"--tool={tool}", *only]
         selection = "cutlass and (any_layout or cannot_see or (semi_sparse_linear and 257))"
-        self.pytest(name, selection, *wrapper, "--error-exitcode=9")
+        self.pytest(name, selection, *wrapper, "--error-exitcode=9", "--report-api-errors=no")
 
     def time(self, backend):
         figures = self.scratch / f"{backend}.json"

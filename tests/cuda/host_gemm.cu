@@ -27,8 +27,8 @@ namespace {
 
 bool arguments_only = false;
 
-// (m, n) of the product, row-major, or nothing if a nibble is one that the hardware leaves undefined.
-// value(m, k) is the first of the two values that the group at k leaves.
+// (m, n) of the product, row-major, or nothing if a nibble is one that the hardware leaves
+// undefined. value(m, k) is the first of the two values that the group at k leaves.
 template <class Value, class Nibble, class Dense>
 std::vector<float> sparse_product(int M, int N, int K, Value value, Nibble nibble, Dense b) {
   std::vector<float> columns(size_t(K) * N), sums(size_t(M) * N);
@@ -70,7 +70,8 @@ const char* wb::launch_gemm(const typename Gemm::Arguments& a, Queue queue) {
     const auto* bias = out.thread.bias_ptr;
     const float shift = bias ? float(bias[m * cute::get<0>(out.thread.dBias)]) : 0;
     for (int n = 0; n < N; n++) {
-      auto& y = const_cast<typename Gemm::ElementD*>(out.ptr_D)[m * cute::get<0>(out.dD) + n * cute::get<1>(out.dD)];
+      auto& y = const_cast<typename Gemm::ElementD*>(
+          out.ptr_D)[m * cute::get<0>(out.dD) + n * cute::get<1>(out.dD)];
       y = typename Gemm::ElementD(out.thread.alpha * sums[size_t(m) * N + n] + shift);
     }
   }

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import workbench as wb
 from tests.cuda.parity import assert_exact, expected, make_layer, outputs
 from tests.oracles import greedy_mask, integers, magnitude_mask
+from workbench.backends.cuda import choice
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear, semi_structured_sparsify
 
 F16, B16 = torch.float16, torch.bfloat16
@@ -235,7 +236,7 @@ def test_training_matches_the_masked_back_end(site, method, pattern):
 
 
 def test_fp32_runs_on_stock_torch_and_says_so(site):
-    wb.backends.choice.for_device(site.gpu.device)._said.clear()
+    choice.for_device(site.gpu.device)._said.clear()
     sparsifier, layer, x, dy = sparsified(site, "2:4t", torch.float32, (3, 12, 20))
     with pytest.warns(wb.WorkbenchWarning, match="no torch.float32; use bf16 or fp16 autocast"):
         assert_exact(outputs(layer, x, dy), expected(layer, x, dy))

@@ -1,8 +1,5 @@
 """What only a real GPU can show: streams, graphs, and that nothing waits."""
 
-import contextlib
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -10,6 +7,7 @@ from torch import nn
 import workbench as wb
 from tests.cuda.parity import assert_exact, expected, make_layer, outputs
 from tests.oracles import integers
+from workbench.backends.cuda import choice
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
 from workbench.training.hardware import GpuHardware
 
@@ -57,22 +55,20 @@ def test_prefetched_batches_arrive_whole_behind_slow_work(site):
     assert torch.stack(seen).tolist() == [[i] * 3 for i in range(8)]
 
 
-def test_auto_is_right_whichever_it_takes(site):
+@pytest.fixture
+def alone(site, monkeypatch):
+    """`auto` knows only this back end, so that testing cusparselt does not wait for a build."""
+    monkeypatch.setattr(choice, "BACKENDS", {site.backend: choice.BACKENDS[site.backend]})
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on stock torch")
+def test_auto_is_right_whichever_it_takes(site, alone):
     layer, x, dy = make_layer(site, None, SHAPE)
     layer = SemiSparseLinear.from_dense(layer)
-    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
-        warnings.simplefilter("ignore", wb.WorkbenchWarning)
-        if site.backend == "cusparselt":  # this process does not wait for the build
-            stack.enter_context(pytest.MonkeyPatch.context()).delitem(
-                wb.backends.choice.BACKENDS, "cutlass"
-            )
-        assert_exact(outputs(layer, x, dy), expected(layer, x, dy))
+    assert_exact(outputs(layer, x, dy), expected(layer, x, dy))
 
 
-def test_a_model_that_moves_to_the_gpu_after_sparsify(site, monkeypatch):
-    monkeypatch.setattr(
-        wb.backends.choice, "BACKENDS", {site.backend: wb.backends.choice.BACKENDS[site.backend]}
-    )
+def test_a_model_that_moves_to_the_gpu_after_sparsify(site, alone):
     layer = nn.Linear(64, 64)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
     sparsifier = wb.sparsify(layer, optimizer, "sr_ste", "2:4t")

@@ -9,8 +9,6 @@ import workbench as wb
 from tests.processes import CHECKOUT, TINY, python
 from workbench.native import toolkit
 
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-
 
 def program(path):
     path.parent.mkdir(parents=True)
@@ -57,7 +55,7 @@ def test_every_pin_of_cutlass_agrees():
 
 
 def test_the_doctor_says_what_serves_and_why_the_rest_does_not():
-    shown = python("-m", "workbench.doctor", CUDACXX="gone", **NO_GPU).stdout
+    shown = python("-m", "workbench.doctor", CUDACXX="gone").stdout
     for line in (
         r"masked +any +yes",
         r"cpu +cpu +yes +\w+; passed",

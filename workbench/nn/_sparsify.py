@@ -1,5 +1,6 @@
 """`semi_structured_sparsify`: a tensor that takes its matrix products on a sparse kernel."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -37,6 +38,9 @@ class SemiSparseTensor(Tensor):
     """Every operation on it returns a plain tensor."""
 
     _backend: ClassVar[str]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(_plain(self.detach()), memo).requires_grad_(self.requires_grad)
 
     @classmethod
     def __torch_function__(
