@@ -105,7 +105,8 @@ class Check:
 
     def sanitize(self, tool):
         name = f"cutlass: {tool}"
-        if not (sanitizer := toolkit.find_tool("compute-sanitizer")):
+        # pip's copy lacks the launcher, and can start no program.
+        if not (sanitizer := toolkit.find_tool("compute-sanitizer", from_pip=False)):
             return self.record(name, "skipped", reason="compute-sanitizer was not found")
         # Without torch's allocator, each tensor has bounds of its own. The race check is for our
         # own shared memory, and its list of kernels leaves out CUTLASS's hardware barriers.

@@ -13,11 +13,12 @@ CUTLASS_VERSION = "4.2.0"
 INSTALL = 'Install the cuda extra (`pip install ".[cuda]"` in the checkout).'
 
 
-def find_tool(name: str) -> Path | None:
+def find_tool(name: str, from_pip: bool = True) -> Path | None:
     """A program of the CUDA toolkit: pip's copy, which matches torch, and else the system's."""
-    homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
-    folders = [*_installed("nvidia/cu13/bin"), *(Path(home, "bin") for home in homes if home)]
-    folders[-1:-1] = map(Path, os.get_exec_path())
+    folders = _installed("nvidia/cu13/bin") if from_pip else []
+    if home := os.environ.get("CUDA_HOME"):
+        folders.append(Path(home, "bin"))
+    folders += map(Path, [*os.get_exec_path(), "/usr/local/cuda/bin"])
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     return Path(found) if found else None
 
