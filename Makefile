@@ -49,9 +49,11 @@ accuracy-check: $(READY)
 	$(BIN)/python -m pytest -m accuracy $(ARGS)
 
 # All that can be proved of the CUDA back ends with no GPU. Needs nvcc: see docs/gpu.md.
+# The slowest build starts at once, beside the tests; the one that needs it reports any failure.
 cuda-check: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/cuda/requirements.txt
-	$(BIN)/python -m pytest -m "cuda and not gpu" $(ARGS)
+	$(BIN)/python -m workbench.doctor --build sm_90a >/dev/null 2>&1 & \
+	$(BIN)/python -m pytest -m "cuda and not gpu" $(ARGS); status=$$?; wait; exit $$status
 
 # Installs nothing, so that it runs with no network. Without .venv, it runs on $(PYTHON).
 gpu-check:

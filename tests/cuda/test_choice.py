@@ -95,6 +95,20 @@ def test_a_back_end_that_fails_its_self_test(pretend, monkeypatch, call, part):
         SemiSparseLinear(8, 8, backend="cusparselt")
 
 
+def test_auto_drops_a_back_end_that_refuses_one_size(pretend, monkeypatch):
+    def refuse(matrix):
+        raise RuntimeError("operation not supported")
+
+    pretend("sm_100")
+    with pytest.warns(wb.WorkbenchWarning, match="cutlass"):
+        layer, sparsifier = sparse_layer()
+    monkeypatch.setattr(torch, "_cslt_compress", refuse)
+    x = torch.randn(8, 32, dtype=B16)
+    with pytest.warns(wb.WorkbenchWarning, match=r"cusparselt failed \(operation not supported"):
+        assert torch.equal(layer(x), nn.functional.linear(x, layer.weight, layer.bias))
+    assert placed(sparsifier)[0] == "masked" and "not supported" in placed(sparsifier)[1]
+
+
 def test_a_gpu_with_no_sparse_tensor_cores(pretend):
     pretend("sm_100").capability = (7, 5)
     with pytest.raises(wb.BackendError, match="no sparse tensor cores"):

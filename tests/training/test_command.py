@@ -47,3 +47,9 @@ def test_a_run_that_is_terminated_says_so():
     process.send_signal(signal.SIGTERM)
     assert "Traceback" not in finish(process, status=143).stderr
     assert wb.load_run("run").status == "interrupted"
+
+
+def test_printing_a_config_refuses_a_bad_one_as_a_run_does():
+    said = python("-m", "workbench.run", "+exp=smok", "--cfg", "job", status=2)
+    assert "Did you mean 'smoke'" in said.stderr and "Traceback" not in said.stderr
+    assert "name: smoke" in python("-m", "workbench.run", "+exp=smoke", "--cfg", "job").stdout

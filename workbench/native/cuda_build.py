@@ -16,7 +16,7 @@ ARCHITECTURES = {
     (8, 9): "sm_89",
     (9, 0): "sm_90a",
 }
-_ADVICE = f"The kernels need CUDA 12.8 or 13, and a g++ that it supports. {toolkit.INSTALL}"
+_ADVICE = f"The kernels need CUDA 12.9 or 13, and a g++ that it supports. {toolkit.INSTALL}"
 
 
 def architecture(capability: tuple[int, int]) -> str:

@@ -45,6 +45,8 @@ def run_command(words: Sequence[str]) -> None:
     request = parse_request(words)
     flags = [flag.partition("=")[0] for flag in request.flags]
     if any(flag in _INFORMATIVE for flag in flags):
+        if not {"--shell-completion", "-sc"} & set(flags):  # whose words are unfinished
+            compose_job(request, expand(request)[0])  # so that a bad config is refused in our words
         return _hydra_main(request, words, numbered=False)
     for flag in set(flags) - {"--run", "-r"}:
         raise unknown(

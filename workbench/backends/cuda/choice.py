@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,13 +49,13 @@ class Choice:
         """The back end, past its self-test, or why there is none."""
         if name not in self._loaded:
             self._gpu.require_not_capturing("a back end's self-test")
-            try:
-                with torch.autocast(self._gpu.device.type, enabled=False), torch.no_grad():
-                    self._loaded[name] = BACKENDS[name].load(self._gpu)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:  # ours, or torch's about cuSPARSELt
-                self._loaded[name] = str(error)
+
+            def start() -> None:
+                self._loaded[name] = BACKENDS[name].load(self._gpu)
+
+            with torch.autocast(self._gpu.device.type, enabled=False), torch.no_grad():
+                if reason := _failure(start):
+                    self._loaded[name] = reason
         return self._loaded[name]
 
     def usable(self, requested: str) -> list[TensorCoreBackend]:
@@ -103,41 +104,64 @@ class Choice:
             )
         if requested != "auto":
             return Verdict(rivals[0])
-        gains = self._race(stock, rivals, x, weight, rule, training)
-        speeds = ", ".join(f"{rival.name} {gain:.2f}x" for rival, gain in gains.items())
-        best = max(gains, key=gains.__getitem__)
-        note = f"timed against dense at {len(x)} tokens, {speeds}"
-        return Verdict(best if gains[best] >= _LEAST_GAIN else stock, note)
-
-    def _race(
-        self,
-        stock: Stock,
-        rivals: list[TensorCoreBackend],
-        x: Tensor,
-        weight: Tensor,
-        rule: str,
-        training: bool,
-    ) -> dict[TensorCoreBackend, float]:
-        def work(products: Products) -> None:
-            kept = new_kept(weight, rule) if training else None
-            y = products.forward(x, weight, None, rule, kept)
-            if kept is not None:
-                products.input_gradient(y, weight, rule, kept)
-
         with torch.no_grad():
             if rule not in rules.PRUNING:  # as later steps will find it, whatever it holds now
                 weight = rivals[0].pruned(weight, rules.PRUNED_TO)
                 if training:
                     rivals[0].vouch(weight)
-            runners: list[Products] = [stock, *rivals]
-            works = [functools.partial(work, products) for products in runners]
-            dense, *ours = map(statistics.median, self._gpu.interleave(works, _ROUNDS, _REPEATS))
-        return {rival: dense / seconds for rival, seconds in zip(rivals, ours, strict=True)}
+            return self._race(
+                stock, rivals, len(x), functools.partial(_work, x, weight, rule, training)
+            )
+
+    def _race(
+        self,
+        stock: Stock,
+        rivals: list[TensorCoreBackend],
+        tokens: int,
+        work: Callable[[Products], None],
+    ) -> Verdict:
+        self._gpu.require_not_capturing("timing a new shape")
+        runners: list[Products] = [stock]
+        failures = []
+        for rival in rivals:
+            if reason := _failure(functools.partial(work, rival)):
+                failures.append(f"{rival.name} failed ({reason})")
+                self._say_once(
+                    (rival.name, reason), f"{failures[-1]}, and is dropped for this size."
+                )
+            else:
+                runners.append(rival)
+        works = [functools.partial(work, runner) for runner in runners]
+        dense, *ours = map(statistics.median, self._gpu.interleave(works, _ROUNDS, _REPEATS))
+        gains = {rival: dense / seconds for rival, seconds in zip(runners[1:], ours, strict=True)}
+        speeds = [f"{rival.name} {gain:.2f}x" for rival, gain in gains.items()]
+        best = max(runners, key=lambda runner: gains.get(runner, _LEAST_GAIN))
+        return Verdict(
+            best, ", ".join([f"timed against dense at {tokens} tokens", *speeds, *failures])
+        )
 
     def _say_once(self, topic: object, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
             warn(message)
+
+
+def _work(x: Tensor, weight: Tensor, rule: str, training: bool, products: Products) -> None:
+    kept = new_kept(weight, rule) if training else None
+    y = products.forward(x, weight, None, rule, kept)
+    if kept is not None:
+        products.input_gradient(y, weight, rule, kept)
+
+
+def _failure(work: Callable[[], None]) -> str | None:
+    """What went wrong, by our account or by torch's. A full GPU is no fault of the back end."""
+    try:
+        work()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 def _layer_key(requested: str, weight: Tensor, rule: str) -> tuple[Any, ...]:
