@@ -12,7 +12,15 @@ from omegaconf import DictConfig
 
 from workbench._errors import TrainingError, WorkbenchError, unknown
 from workbench.tracking.directory import DEFAULT_PARENT
-from workbench.training.config import Request, compose_job, expand, for_hydra, parse_request, plain
+from workbench.training.config import (
+    Request,
+    compose_job,
+    expand,
+    for_hydra,
+    parse_request,
+    plain,
+    reworded,
+)
 from workbench.training.launch import check, launch
 
 # With these Hydra prints something and runs nothing.
@@ -45,9 +53,9 @@ def run_command(words: Sequence[str]) -> None:
     request = parse_request(words)
     flags = [flag.partition("=")[0] for flag in request.flags]
     if any(flag in _INFORMATIVE for flag in flags):
-        if not {"--shell-completion", "-sc"} & set(flags):  # whose words are unfinished
-            compose_job(request, expand(request)[0])  # so that a bad config is refused in our words
-        return _hydra_main(request, words, numbered=False)
+        # Among the overrides are these flags' own values, such as the `job` of `--cfg job`.
+        with reworded(request, [word for word in request.overrides if "=" in word]):
+            return _hydra_main(request, words, numbered=False)
     for flag in set(flags) - {"--run", "-r"}:
         raise unknown(
             "option", flag, ["--multirun", "--config-dir", "--config-path", "--cfg", "--help"]

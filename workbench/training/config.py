@@ -79,13 +79,13 @@ def expand(request: Request) -> list[list[str]]:
             raise InputError("the run directory is set by out=..., not by hydra.run.dir.")
     if not request.multirun:
         return [request.overrides]
-    with _reworded(request, request.overrides):
+    with reworded(request, request.overrides):
         return BasicSweeper.split_arguments(parsed, None)[0]
 
 
 def compose_job(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
     search = [f'hydra.searchpath=["file://{folder}"]' for folder in request.folders[1:]]
-    with _reworded(request, overrides), _own_hydra(request.primary):
+    with reworded(request, overrides), _own_hydra(request.primary):
         return plain(compose(request.config_name, [*search, *for_hydra(overrides)]))
 
 
@@ -138,7 +138,7 @@ def _own_hydra(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reworded(request: Request, overrides: Sequence[str]) -> Iterator[None]:
+def reworded(request: Request, overrides: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
