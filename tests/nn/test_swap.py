@@ -54,7 +54,7 @@ def test_a_trivial_subclass_stays_itself():
         ({"norm": SemiSparseLinear}, {}, "a LayerNorm, not a Linear"),
         ({"own": SemiSparseLinear}, {}, "Doubling has its own forward"),
         ({"attention.out_proj": SemiSparseLinear}, {}, "reads this weight itself"),
-        ({"own": nn.Linear}, {}, "must be SemiSparseLinear or a subclass"),
+        ({"own": nn.Linear}, {}, "must be SemiSparseLinear, SemiSparseActivationLinear or"),
         ({}, {"algorithm": "largest"}, "unknown algorithm"),
         ({}, {"backend": "gpu"}, "unknown back end"),
     ],

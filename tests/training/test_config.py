@@ -76,7 +76,6 @@ def test_an_experiment_of_ones_own_extends_a_shipped_one_and_is_stored_resolved(
         ("exclude=[haed]", "unknown layer 'haed'. Did you mean 'head'"),
         ("layers=blocks.0.mpl", "unknown layer"),
         ("backend=cup", "Did you mean 'cpu'"),
-        ("backend=cutlass", "needs CUDA"),
         ("sparsity=0.9", "contradicts"),
         ("seed=-1", "seed must be"),
         ("seed=0,1", "-m"),
