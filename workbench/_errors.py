@@ -4,6 +4,7 @@ import difflib
 import inspect
 import math
 import numbers
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,6 +32,10 @@ class WorkbenchWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, WorkbenchWarning, stacklevel=3)
+
+
+def say(progress: str) -> None:
+    print(f"workbench: {progress}", file=sys.stderr, flush=True)
 
 
 def unknown(kind: str, given: object, choices: Iterable[str]) -> InputError:

@@ -10,6 +10,7 @@ from workbench._command import run_and_exit
 from workbench._errors import BackendError
 from workbench._table import table
 from workbench._version import __version__
+from workbench.backends.cuda import choice
 from workbench.native import cuda_build, gpu, toolkit
 
 __all__: list[str] = []
@@ -37,7 +38,7 @@ def _doctor(words: Sequence[str]) -> None:
 def _back_ends() -> Iterator[tuple[str, str, str, str]]:
     yield "masked", "any", "yes", "stock torch; no faster than dense"
     yield _tried("cpu", torch.device("cpu"))
-    for name in ("cutlass", "cusparselt"):
+    for name in choice.BACKENDS:
         if reason := gpu.why_none():
             yield name, "cuda", "no", reason
         else:

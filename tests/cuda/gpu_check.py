@@ -20,10 +20,10 @@ import torch
 
 from tests.processes import CHECKOUT
 from workbench import BackendError
+from workbench.backends.cuda import choice
 from workbench.native import cuda_build, gpu, toolkit
 from workbench.tracking.environment import describe_environment
 
-BACKENDS = ("cutlass", "cusparselt")
 SUITES = {
     "eager": "test_parity and not compiled",
     "compiled": "test_parity and compiled",
@@ -162,7 +162,7 @@ def run_all(check, arch):
         for job in jobs:
             job.result()
     check.save()
-    for backend in BACKENDS if built else BACKENDS[1:]:  # alone on the GPU
+    for backend in choice.BACKENDS if built else ["cusparselt"]:  # alone on the GPU
         check.time(backend)
 
 

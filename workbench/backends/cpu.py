@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
-from workbench.backends.masked import MaskedBackend
+from workbench.backends.masked import MASKED, MaskedBackend
 from workbench.native.cpu import CpuKernels
 from workbench.patterns import NM, Pattern
 
@@ -106,7 +106,7 @@ class CpuBackend(MaskedBackend):
             for shape in ((38, 263), (99, 263), (99, 38), (38,))
         )
         pattern = NM(2, 4, transposable=True)
-        pruned = MaskedBackend().pruned(weight, pattern)
+        pruned = MASKED.pruned(weight, pattern)
         for part, ours, expected in (
             ("mask", self.pruned(weight, pattern), pruned),
             ("forward", self.linear(x, pruned, bias), x.double() @ pruned.double().T + bias),

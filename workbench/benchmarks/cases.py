@@ -52,7 +52,7 @@ def compare(
     pairs = [(a.float(), b.float()) for a, b in zip(ours, expected, strict=True)]
     errors = torch.stack([(a - b).abs().max() / b.abs().max().clamp(1e-30) for a, b in pairs])
     error = errors.max().item()
-    if not error <= limit:
+    if not error < limit:
         raise BackendError(f"{work}: our result differs from stock torch's by {error:.1e}.")
     return error
 

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from workbench import backends
-from workbench._errors import BackendError, InputError, require_choice, require_int
+from workbench._errors import BackendError, InputError, require_choice, require_int, say
 from workbench._table import table
 from workbench._timing import interleave
+from workbench.backends.cuda import choice
 from workbench.benchmarks import gpu_cases
 from workbench.benchmarks.cases import Case, Sizes, cases, gpt_name
 from workbench.benchmarks.memory import peak_megabytes
@@ -77,7 +78,7 @@ def _on_gpu(options: argparse.Namespace) -> dict[str, Any]:
 
 def _announced(groups: Sequence[str]) -> Iterator[str]:
     for group in groups:
-        print(f"workbench: measuring {group}", file=sys.stderr, flush=True)
+        say(f"measuring {group}")
         yield group
 
 
@@ -95,7 +96,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     add("--quick", action="store_true", help="tiny sizes, to see that it runs")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or to stdout")
     options = parser.parse_args(words)
-    require_choice("back end", options.backend, ["cpu", "cutlass", "cusparselt"])
+    require_choice("back end", options.backend, ["cpu", *choice.BACKENDS])
     groups = _GROUPS if options.backend == "cpu" else gpu_cases.GROUPS
     options.only = options.only or groups
     for group in options.only:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from workbench import _paths
-from workbench._errors import BackendError
+from workbench._errors import BackendError, say
 from workbench.native import cache
 
 COMMON_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fvisibility=hidden")
@@ -32,9 +32,7 @@ def build(kernels: Path | None = None) -> Path:
     )
 
     def make(library: Path) -> None:
-        print(
-            "workbench: compiling the CPU kernels (once, about 10 s)", file=sys.stderr, flush=True
-        )
+        say("compiling the CPU kernels (once, about 10 s)")
         cache.run_compiler(
             [*command, *_link_flags(), *map(str, sources), "-o", str(library)], _ADVICE
         )

@@ -41,7 +41,7 @@ def overfull_flags(packed: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _blocks(rows: int, columns: int) -> int:
-    return (rows + BLOCK - 1) // BLOCK * ((columns + BLOCK - 1) // BLOCK)
+    return round_up(rows, BLOCK) * round_up(columns, BLOCK) // BLOCK**2
 
 
 def padded(matrix: Tensor, row_unit: int, column_unit: int, gaps: bool = False) -> Tensor:

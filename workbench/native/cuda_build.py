@@ -1,11 +1,10 @@
 """Compiles the CUDA kernels for one architecture. It needs no GPU."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from workbench import _paths
-from workbench._errors import BackendError, require_choice
+from workbench._errors import BackendError, require_choice, say
 from workbench.native import cache, toolkit
 from workbench.native.build import find_compiler
 
@@ -34,7 +33,7 @@ def nvcc_command(arch: str) -> list[str]:
     number = arch.removeprefix("sm_")
     return [
         str(nvcc),
-        *("-ccbin", find_compiler()[-1 if _is_wrapped() else 0]),
+        *("-ccbin", _host_compiler()),
         *("-std=c++17", "-O3", "--expt-relaxed-constexpr"),
         "-DNDEBUG",  # with assertions in it, ptxas runs the wgmma instructions one at a time
         f"-gencode=arch=compute_{number},code={arch}",
@@ -45,17 +44,18 @@ def nvcc_command(arch: str) -> list[str]:
     ]
 
 
-def _is_wrapped() -> bool:
-    """As in CXX="ccache g++". nvcc takes one program."""
+def _host_compiler() -> str:
+    """nvcc takes one program: of CXX="ccache g++" the last, and of CXX="g++ -m64" the first."""
     words = find_compiler()
-    return len(words) > 1 and not words[-1].startswith("-")
+    return words[0] if words[-1].startswith("-") else words[-1]
 
 
 def build(arch: str) -> Path:
     """The path of the shared library, which is compiled first unless the cache holds it."""
     command = nvcc_command(arch)
     kernels = _paths.shipped("kernels")
-    versions = [cache.run_compiler([tool, "--version"], _ADVICE) for tool in command[0:3:2]]
+    compilers = command[0], _host_compiler()
+    versions = [cache.run_compiler([compiler, "--version"], _ADVICE) for compiler in compilers]
     key = cache.key((command, versions), [*kernels.glob("cuda/*.*"), *kernels.glob("common/*.h")])
     return cache.cached(
         f"cuda-{arch}-{key}", lambda library: _compile(command, kernels / "cuda", arch, library)
@@ -63,7 +63,7 @@ def build(arch: str) -> Path:
 
 
 def _compile(command: list[str], sources: Path, arch: str, library: Path) -> None:
-    _say(f"compiling the CUDA kernels for {arch} (once, about {3 if arch == 'sm_90a' else 1} min)")
+    say(f"compiling the CUDA kernels for {arch} (once, about {3 if arch == 'sm_90a' else 1} min)")
     objects = {path: library.with_name(f"{path.stem}.o") for path in sorted(sources.glob("*.cu"))}
     with ThreadPoolExecutor(len(objects)) as pool:
         jobs = {
@@ -74,11 +74,7 @@ def _compile(command: list[str], sources: Path, arch: str, library: Path) -> Non
         }
         for done, job in enumerate(as_completed(jobs), 1):
             job.result()
-            _say(f"compiled {jobs[job].name}, {done} of {len(jobs)}")
+            say(f"compiled {jobs[job].name}, {done} of {len(jobs)}")
     # The runtime is linked in and hidden, so that it cannot clash with torch's.
     link = ["-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL"]
     cache.run_compiler([*command, *link, *map(str, objects.values()), "-o", str(library)], _ADVICE)
-
-
-def _say(message: str) -> None:
-    print(f"workbench: {message}", file=sys.stderr, flush=True)

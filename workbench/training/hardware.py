@@ -24,10 +24,11 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> "Hardware"
         return Hardware(torch.device("cpu"), "fp32" if precision == "auto" else precision)
     if reason := gpus.why_none():
         raise InputError(f"device {device!r} needs CUDA, and {reason}. 'auto' runs anywhere.")
+    name = "cuda"
     if ":" in device:
         name = f"cuda:{int(device[5:])}"
         require_choice("device", name, [f"cuda:{i}" for i in range(torch.cuda.device_count())])
-    gpu = gpus.find(torch.device(name if ":" in device else "cuda"))
+    gpu = gpus.find(torch.device(name))
     if precision == "auto":
         precision = "bf16" if gpu.capability >= (8, 0) else "fp32"
     return GpuHardware(gpu, precision)

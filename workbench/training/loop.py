@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from workbench._errors import TrainingError
 from workbench.data._source import Batch, Split
 from workbench.tracking.directory import RunDirectory
 from workbench.tracking.wandb_mirror import WandbMirror
@@ -54,16 +55,15 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
                 group["lr"] = rate * experiment.lr_factor(step - 1, trainer.steps)
             batch = next(batches)
             loss, accuracy = learner.backward(batch)
-            if not hardware.runs_ahead:
-                _require_finite(experiment, float(loss), batch, step)
+            if not hardware.runs_ahead and not math.isfinite(loss):
+                raise _divergence(experiment, batch, step)
             learner.update()
             recent.append(_Step(step, loss, accuracy, began, hardware.mark()))
             directory.summary["step"] = step
 
             saves = trainer.due(trainer.checkpoint_every, step)
             if hardware.runs_ahead and (logs or saves):
-                for own, value in zip(recent, _read(s.loss for s in recent), strict=True):
-                    _require_finite(experiment, value, batch, own.number)
+                _require_finite_losses(experiment, recent, batch)
             if trainer.due(trainer.snapshot_every, step):
                 directory.save_masks(step, sparsifier.masks())
             if saves:
@@ -117,16 +117,22 @@ def _training_metrics(
     }
 
 
-def _require_finite(experiment: Experiment, loss: float, batch: Batch, step: int) -> None:
-    if not math.isfinite(loss):
-        with experiment.hardware.autocast():
-            raise divergence.explain_loss(experiment.learner.model, batch[0], step)
+def _require_finite_losses(experiment: Experiment, recent: list[_Step], batch: Batch) -> None:
+    for step, loss in zip(recent, _read(step.loss for step in recent), strict=True):
+        if not math.isfinite(loss):
+            raise _divergence(experiment, batch, step.number)
+
+
+def _divergence(experiment: Experiment, batch: Batch, step: int) -> TrainingError:
+    with experiment.hardware.autocast():
+        return divergence.explain_loss(experiment.learner.model, batch[0], step)
 
 
 def _evaluate(experiment: Experiment, split: Split, step: int) -> dict[str, float]:
     with experiment.hardware.autocast():
         metrics = experiment.task._evaluate(experiment.learner.model, experiment.batches(split))
-    _require_finite(experiment, metrics["loss"], next(experiment.batches(split)), step)
+    if not math.isfinite(metrics["loss"]):
+        raise _divergence(experiment, next(experiment.batches(split)), step)
     return {f"{split}/{name}": value for name, value in metrics.items()}
 
 

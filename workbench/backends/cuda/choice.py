@@ -95,9 +95,9 @@ class Choice:
     def _decide(
         self, requested: str, x: Tensor, weight: Tensor, rule: str, training: bool
     ) -> Verdict:
-        rivals, stock = self.usable(requested), Stock(self.for_masks(requested))
-        if not rivals:
-            return Verdict(stock, "no back end could be loaded")
+        if not (rivals := self.usable(requested)):
+            return Verdict(Stock(MASKED), "no back end could be loaded")
+        stock = rivals[0].stock
         if x.dtype not in ELEMENTS:
             return Verdict(
                 stock, f"sparse tensor cores take no {x.dtype}; use bf16 or fp16 autocast"

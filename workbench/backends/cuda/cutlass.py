@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.backends import rules
 from workbench.backends.cuda.tensor_cores import ELEMENTS, TensorCoreBackend
 from workbench.backends.cuda.tuning import TileTuner
-from workbench.backends.masked import MaskedBackend
+from workbench.backends.masked import MASKED
 from workbench.native import cuda, cuda_build
 from workbench.native.gpu import Gpu
 from workbench.patterns import NM, Pattern
@@ -117,7 +117,7 @@ class CutlassBackend(TensorCoreBackend):
             (*ELEMENTS, torch.float32), (NM(2, 4), rules.PRUNED_TO)
         ):
             results = []
-            for backend, device in ((self, self.gpu.device), (MaskedBackend(), "cpu")):
+            for backend, device in ((self, self.gpu.device), (MASKED, "cpu")):
                 weight, grad = start.to(device, dtype)
                 mask, latent = torch.empty_like(weight, dtype=torch.bool), torch.empty_like(weight)
                 backend.prune_(weight, pattern, mask, latent)

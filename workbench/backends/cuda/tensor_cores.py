@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench._errors import BackendError
 from workbench.backends import rules
 from workbench.backends.cuda.products import Stock, new_kept
-from workbench.backends.masked import MaskedBackend
+from workbench.backends.masked import MASKED, MaskedBackend
 from workbench.native.gpu import Gpu
 from workbench.patterns import Pattern
 
@@ -74,7 +74,7 @@ class TensorCoreBackend(MaskedBackend, ABC):
             torch.randint(-2, 3, shape, generator=generator, dtype=torch.float64, device="cpu")
             for shape in ((270, 390), (139, 390), (139, 270), (270,))
         )
-        pruned = MaskedBackend().pruned(weight, rules.PRUNED_TO)
+        pruned = MASKED.pruned(weight, rules.PRUNED_TO)
         expected = {"forward": x @ pruned.T + bias, "input gradient": dy @ pruned}
         sources = {rules.BY_MAGNITUDE: weight.float(), rules.HELD_BOTH_WAYS: pruned}
         for dtype, rule in itertools.product(ELEMENTS, sources):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench._errors import warn
 from workbench._files import write_atomically
-from workbench.native.cuda import CudaKernels
+from workbench.native.cuda import CudaKernels, round_up
 
 _FORMAT = 1
 _ROUNDS, _REPEATS = 3, 3
@@ -18,8 +18,7 @@ _ROUNDS, _REPEATS = 3, 3
 
 def size_class(size: int) -> int:
     """`size` rounded up to three significant bits, so that ragged batches share one timing."""
-    unit = 1 << max(0, size.bit_length() - 3)
-    return -(-size // unit) * unit
+    return round_up(size, 1 << max(0, size.bit_length() - 3))
 
 
 class TileTuner:
