@@ -4,6 +4,7 @@ from torch import nn
 
 import workbench as wb
 from tests.oracles import train
+from workbench import backends
 from workbench.native.cpu import CpuKernels
 from workbench.nn import SemiSparseLinear
 
@@ -44,6 +45,14 @@ def test_a_kernel_that_fails_its_self_test(unloaded, monkeypatch):
 def test_a_back_end_that_is_not_there(name, error, message):
     with pytest.raises(error, match=message):
         wb.sparsify(nn.Linear(8, 8), backend=name)
+
+
+def test_on_an_amd_gpu_auto_runs_masked(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert backends.resolve("auto", torch.device("cuda", 0)) is backends.MASKED
+    with pytest.raises(wb.BackendError, match=r"'cutlass' needs CUDA.*built without CUDA"):
+        backends.resolve("cutlass", torch.device("cuda", 0))
 
 
 def test_auto_takes_the_kernel_only_where_it_pays(products):

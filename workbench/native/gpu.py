@@ -15,7 +15,8 @@ DEVICE_TYPE = "cuda"
 
 
 def serves(device: torch.device) -> bool:
-    return device.type == DEVICE_TYPE
+    """Under ROCm an AMD GPU is called "cuda" too."""
+    return device.type == DEVICE_TYPE and torch.version.hip is None
 
 
 def why_none() -> str | None:
