@@ -1,4 +1,5 @@
-# Every target first sets up .venv. To use an environment of your own: make test VENV=$CONDA_PREFIX
+# Every target but gpu-check first sets up .venv.
+# To use an environment of your own: make test VENV=$CONDA_PREFIX
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
