@@ -20,7 +20,7 @@ $(READY): pyproject.toml constraints.txt
 
 lab: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[notebooks]"
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab notebooks $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
