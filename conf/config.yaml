@@ -5,13 +5,15 @@ defaults:
   - data: python_source
   - task: next_token
   - method: sr_ste
-  - schedule: constant
+  - schedule: auto
   - optimizer: adamw
   - lr_schedule: cosine
 
 name: run
 pattern: "2:4t"
 sparsity: null
+algorithm: null
+allocation: uniform
 layers: null
 exclude: auto
 backend: auto
@@ -22,6 +24,7 @@ trainer:
   steps: 500
   batch_size: 16
   clip_norm: null
+  calibration_batches: 8
   device: auto
   precision: auto
   threads: null

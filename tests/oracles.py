@@ -22,6 +22,14 @@ def greedy_mask(scores, n=2, m=4, transposable=False):
     return torch.tensor(mask)
 
 
+def highest(scores, count):
+    """The mask of the `count` highest scores, by Python's stable sort."""
+    values = scores.flatten().tolist()
+    mask = torch.zeros(len(values), dtype=torch.bool)
+    mask[sorted(range(len(values)), key=lambda i: -values[i])[:count]] = True
+    return mask.view(scores.shape)
+
+
 def magnitude_mask(weight, pattern="2:4t"):
     return greedy_mask(weight.detach().abs(), transposable=pattern.endswith("t"))
 

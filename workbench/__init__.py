@@ -13,6 +13,7 @@ from workbench._errors import (
 )
 from workbench._version import __version__
 from workbench.patterns import check_mask, make_mask
+from workbench.sparsity.registry import add_supported_layer
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
 
@@ -36,6 +37,7 @@ __all__ = [
     "WorkbenchError",
     "WorkbenchWarning",
     "__version__",
+    "add_supported_layer",
     "check_mask",
     "load_run",
     "make_mask",

@@ -38,6 +38,12 @@ def say(progress: str) -> None:
     print(f"workbench: {progress}", file=sys.stderr, flush=True)
 
 
+def name_of(function: Any) -> str:
+    """What to call a user's function, partial function or object."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", type(function).__name__)
+
+
 def unknown(kind: str, given: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one that is."""
     names = list(choices)

@@ -1,7 +1,57 @@
 """The methods, for `wb.sparsify(method=...)` and for `_target_` in a config."""
 
-from workbench.sparsity.methods.dense import Dense
-from workbench.sparsity.methods.magnitude import Magnitude
-from workbench.sparsity.methods.ste import SRSTE, STE
+from workbench.sparsity.methods import (
+    ACDC,
+    ASP,
+    GMP,
+    IMP,
+    SET,
+    SNIP,
+    SRSTE,
+    SSTE,
+    STE,
+    STEP,
+    BiMask,
+    Decaying,
+    Dense,
+    GraSP,
+    Magnitude,
+    MaskLLM,
+    Method,
+    RigL,
+    SLoPe,
+    SparseGPT,
+    SRigL,
+    Static,
+    SynFlow,
+    Wanda,
+)
+from workbench.sparsity.view import LayerView
 
-__all__ = ["SRSTE", "STE", "Dense", "Magnitude"]
+__all__ = [
+    "ACDC",
+    "ASP",
+    "GMP",
+    "IMP",
+    "SET",
+    "SNIP",
+    "SRSTE",
+    "SSTE",
+    "STE",
+    "STEP",
+    "BiMask",
+    "Decaying",
+    "Dense",
+    "GraSP",
+    "LayerView",
+    "Magnitude",
+    "MaskLLM",
+    "Method",
+    "RigL",
+    "SLoPe",
+    "SRigL",
+    "SparseGPT",
+    "Static",
+    "SynFlow",
+    "Wanda",
+]

@@ -1,1 +1,2 @@
 _target_: workbench.methods.Magnitude
+score: magnitude

@@ -1,1 +1,3 @@
 _target_: workbench.methods.STE
+mvue: false
+score: magnitude

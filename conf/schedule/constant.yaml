@@ -1,4 +1,4 @@
 _target_: workbench.schedules.Constant
 warmup: 0
-refresh_every: 1
+refresh_every: null
 dense_finish: 0

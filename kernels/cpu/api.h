@@ -32,6 +32,25 @@ int wb_product(const float* x, int64_t tokens, int64_t x_stride, const void* pac
 void wb_select(const float* weight, int64_t rows, int64_t columns, int transposable, int by_sign,
                uint8_t* mask, float* pruned, float* copy, int threads);
 
+// The transposable n:m mask of each contiguous (rows, columns) matrix that keeps the most entries,
+// and of those the highest total score. Returns 0, or 1 if there was no memory for scratch space.
+int wb_best_mask(const float* scores, int64_t matrices, int64_t rows, int64_t columns, int n, int m,
+                 uint8_t* mask, int threads);
+
+// Everything that the mask statistics count in a contiguous (rows, columns) weight, in one pass.
+// The dense weight is what wb_restore would make of `weight` and `latent`. `previous` is an earlier
+// mask. `history` has bit 0 where any mask kept the entry, and bit 1 where the first did.
+// The outputs must start as zeros:
+//   totals        the non-zeros; the entries that are kept, differ from `previous`, were ever kept,
+//                 were kept first, and were kept first and now; the dense weight's sum of
+//                 magnitudes inside the mask and in all; and its sum of squares, likewise
+//   groups        (2^width) how often each run of `width` mask bits occurs, the first bit highest
+//   live_rows, live_columns    whether each holds a non-zero
+void wb_census(const float* weight, const float* latent, const uint8_t* mask,
+               const uint8_t* previous, const uint8_t* history, int64_t rows, int64_t columns,
+               int width, double* totals, int64_t* groups, uint8_t* live_rows,
+               uint8_t* live_columns);
+
 // Puts `latent` back where `weight` is pruned and still zero. Then, unless `grad` is null, adds
 // decay * weight to it at the pruned positions.
 void wb_restore(float* weight, const float* latent, const uint8_t* mask, float* grad, float decay,

@@ -7,14 +7,6 @@ namespace {
 
 constexpr int kPiece = 1 << 14;  // elements; a smaller tensor is not worth a second thread
 
-// Selecting by bits keeps the loops free of branches, so that they vectorise on every target.
-WB_INLINE int32_t all_bits(bool condition) { return -static_cast<int32_t>(condition); }
-
-WB_INLINE float choose(int32_t bits, float a, float b) {
-  const int32_t chosen = (load<int32_t>(&a) & bits) | (load<int32_t>(&b) & ~bits);
-  return load<float>(&chosen);
-}
-
 void restore(float* __restrict weight, const float* __restrict latent,
              const uint8_t* __restrict mask, int size) {
   for (int i = 0; i < size; i++) {

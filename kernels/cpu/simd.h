@@ -64,6 +64,14 @@ WB_INLINE void store(void* to, Vector v) {
   static_cast<Unaligned<Vector>*>(to)->value = v;
 }
 
+// Selecting by bits keeps a loop free of branches, so that it vectorises on every target.
+WB_INLINE int32_t all_bits(bool condition) { return -static_cast<int32_t>(condition); }
+
+WB_INLINE float choose(int32_t bits, float a, float b) {
+  const int32_t chosen = (load<int32_t>(&a) & bits) | (load<int32_t>(&b) & ~bits);
+  return load<float>(&chosen);
+}
+
 WB_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // Ice Lake was measured to sustain only 1.1 loads of 512 bits a cycle, broadcasts included.

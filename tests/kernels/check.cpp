@@ -86,6 +86,57 @@ void check_rule(Size s, bool transposable, bool by_sign) {
   }
 }
 
+// Against every mask of each 3x3 or 4x4 tile that has the most entries possible.
+void check_best(Size s, int n, int m) {
+  const Floats scores = integers(s.rows * s.columns);
+  Mask mask(scores.size());
+  require(!wb_best_mask(scores.data(), 1, s.rows, s.columns, n, m, mask.data(), kThreads), "memory",
+          s);
+  for (int top = 0; top < s.rows; top += m) {
+    for (int left = 0; left < s.columns; left += m) {
+      const int height = std::min(m, s.rows - top), width = std::min(m, s.columns - left);
+      const auto at = [&](int i) { return (top + i / width) * s.columns + left + i % width; };
+      const auto worth = [&](int bits) {
+        int in_row[4] = {}, in_column[4] = {}, total = 0;
+        for (int i = 0; i < height * width; i++) {
+          if (!(bits >> i & 1)) continue;
+          if (++in_row[i / width] > n || ++in_column[i % width] > n) return -1;
+          total += 100 + static_cast<int>(scores[at(i)]);
+        }
+        return total;
+      };
+      int ours = 0, best = 0;
+      for (int i = 0; i < height * width; i++) ours |= mask[at(i)] << i;
+      for (int bits = 0; bits < 1 << height * width; bits++) best = std::max(best, worth(bits));
+      require(worth(ours) == best, "the best mask", s);
+    }
+  }
+}
+
+void check_census(Size s, int width) {
+  const Floats weight = integers(s.rows * s.columns), latent = integers(weight.size());
+  Mask mask(weight.size()), previous(mask), history(mask);
+  std::vector<double> totals(10), expected(10);
+  std::vector<int64_t> groups(1 << width), expected_groups(groups);
+  Mask rows(s.rows), columns(s.columns), expected_rows(rows), expected_columns(columns);
+  for (int i = 0, code = 0; i < s.rows * s.columns; i++) {
+    mask[i] = generator() % 2, previous[i] = generator() % 2, history[i] = generator() % 4;
+    const int kept = mask[i], first = history[i] / 2, present = weight[i] != 0;
+    const int size = std::fabs(kept || present ? weight[i] : latent[i]), column = i % s.columns;
+    const int terms[] = {
+        present,     kept, kept != previous[i], history[i] % 2, first, first * kept,
+        size * kept, size, size * size * kept,  size * size};
+    for (int t = 0; t < 10; t++) expected[t] += terms[t];
+    code = (column % width ? 2 * code : 0) + kept;
+    if (column % width == width - 1) expected_groups[code]++;
+    expected_rows[i / s.columns] |= present, expected_columns[column] |= present;
+  }
+  wb_census(weight.data(), latent.data(), mask.data(), previous.data(), history.data(), s.rows,
+            s.columns, width, totals.data(), groups.data(), rows.data(), columns.data());
+  require(totals == expected && groups == expected_groups, "the census", s);
+  require(rows == expected_rows && columns == expected_columns, "what lives", s);
+}
+
 int up_to(int most) { return 1 + generator() % most; }
 
 }  // namespace
@@ -96,6 +147,10 @@ int main() {
   for (const Size s : sizes) {
     for (int rule = 0; rule < 4; rule++) check_rule(s, rule & 1, rule & 2);
     check_product(integers(s.rows * s.columns), s, s.columns, 1);
+    check_census(s, s.tokens % 2 ? 4 : 7);
   }
+  check_census({1, 2, 4100}, 4);
+  check_best({1, 7, 139}, 2, 4);
+  check_best({1, 20, 22}, 2, 3);
   std::printf("%s agrees\n", wb_instruction_set());
 }

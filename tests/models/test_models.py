@@ -1,6 +1,9 @@
+import pytest
 import torch
 
+from tests.oracles import greedy_mask
 from workbench.models import GPT, MLP
+from workbench.nn._relu2 import squared_relu
 
 
 def test_the_gpt_cannot_see_ahead():
@@ -15,3 +18,24 @@ def test_the_mlp_has_the_widths_asked_for():
     model = MLP(12, 3, hidden=[8, 4])
     assert [tuple(p.shape) for p in model.parameters() if p.ndim == 2] == [(8, 12), (4, 8), (3, 4)]
     assert model(torch.randn(5, 3, 4)).shape == (5, 3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_squared_relu_keeps_the_largest_two_of_each_four_features(compiled):
+    block = GPT(16, context=8, width=8, depth=1, heads=1, activation="relu2_2to4").blocks[0].mlp
+    x = torch.randn(2, 5, 8, requires_grad=True)
+    hidden = block.up(x).relu().square()
+    expected = block.down(hidden * greedy_mask(hidden.flatten(0, 1)).view_as(hidden))
+    y = (torch.compile(block, backend="aot_eager", fullgraph=True) if compiled else block)(x)
+    torch.testing.assert_close(
+        *((t, torch.autograd.grad(t.sum(), x)) for t in (y, expected)), atol=1e-9, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("density", [0.5, 0.1])
+def test_the_share_of_activations_that_2to4_drops(density):
+    x = torch.rand(1000, 400) - (1 - density)
+    dropped = (
+        1 - squared_relu(x, keep_2_of_4=True).count_nonzero() / squared_relu(x).count_nonzero()
+    )
+    assert float(dropped) == pytest.approx(density**2 - density**3 / 2, abs=0.002)

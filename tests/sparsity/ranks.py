@@ -14,12 +14,16 @@ import workbench as wb
 from tests.oracles import mlp, train
 
 
-def run(wrap, x, method):
+def run(wrap, x, method, pattern="2:4t", **options):
     torch.manual_seed(0)
     model = mlp(16, 10, 6)  # each rank's 5 rows cut through a tile
     wrapped = wrap(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
-    sparsifier = wb.sparsify(model, optimizer, method, "2:4t", backend="cpu")
+    if method == "step":
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    sparsifier = wb.sparsify(
+        model, optimizer, method, pattern, backend="cpu", total_steps=5, **options
+    )
     first = sparsifier.masks()
     train(wrapped, optimizer, 4, x)
     sparsifier.load_state_dict(sparsifier.state_dict())
@@ -50,10 +54,15 @@ if __name__ == "__main__":
     rank, limit = int(sys.argv[1]), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), limit, 2, rank)
     x = torch.randn(8, 16, generator=torch.Generator().manual_seed(1))
-    for method in ("magnitude", wb.methods.SRSTE(0.1)):
-        alone = run(lambda model: model, x, method)
+    ranked = {"pattern": "unstructured", "sparsity": 0.6, "allocation": "global"}
+    for method, options in (
+        *((method, {}) for method in ("magnitude", wb.methods.SRSTE(0.1), "step")),
+        *((method, {"pattern": "2:4"}) for method in ("s_ste", "bi_mask")),
+        *((method, ranked) for method in ("rigl", "set", wb.methods.IMP(rate=0.5))),
+    ):
+        alone = run(lambda model: model, x, method, **options)
         for wrap in (fully_shard, shard_each_layer, DistributedDataParallel):
-            torch.testing.assert_close(run(wrap, x.chunk(2)[rank], method), alone)
+            torch.testing.assert_close(run(wrap, x.chunk(2)[rank], method, **options), alone)
     wrong_order(x)
     dist.destroy_process_group()
     print("agrees")

@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -102,23 +103,18 @@ def test_nothing_outlives_its_model():
     assert alive() is None
 
 
-def test_statistics_on_eight_numbers():
-    model = nn.Linear(8, 1, bias=False)
-    model.weight.data = torch.tensor([[4.0, -3, 2, 1, 1, 2, 3, -4]])
-    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    sparsifier = wb.sparsify(model, optimizer, "ste")
-    model.weight.grad = torch.tensor([[0.0, 0, -3, 0, 0, 0, 0, 0]])  # 2 becomes 5, and displaces -3
-    optimizer.step()
-    expected = {
-        "sparsity": 4 / 8,
-        "flip_rate": 2 / 8,
-        "kept_magnitude": 16 / 23,
-        "kept_energy": 66 / 81,
-    }
-    assert sparsifier.stats() == {
-        "mask/flip_interval": 1,
-        **{f"{of}/{k}": v for k, v in expected.items() for of in ("mask", "layer/weight")},
-    }
+@pytest.mark.parametrize("method", ["magnitude", "sr_ste"])
+def test_a_state_stored_by_the_first_release_resumes(method):
+    """stored/format-1.pt was written at commit 5bf6e78, which also took the four steps."""
+    stored = torch.load(Path(__file__).parent / "stored/format-1.pt", weights_only=True)[method]
+    model = mlp(8, 12, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    sparsifier = wb.sparsify(model, optimizer, method, schedule={"warmup": 1, "refresh_every": 2})
+    model.load_state_dict(stored["model"])
+    sparsifier.load_state_dict(stored["sparsifier"])
+    train(model, optimizer, 4, X)
+    torch.testing.assert_close(sparsifier.latent(), stored["four steps later"])
+    assert sparsifier.stats()["mask/ever_active"] >= 0.5
 
 
 def test_sparsity_is_counted_from_the_weights():

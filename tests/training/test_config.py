@@ -6,6 +6,8 @@ from hydra import compose, initialize_config_dir
 import workbench as wb
 from tests.data.idx_files import write_fashion
 from tests.processes import CHECKOUT, TINY
+from workbench.sparsity import methods, schedules
+from workbench.training.build import describe
 from workbench.training.config import compose_job, parse_request
 from workbench.training.launch import check
 
@@ -26,6 +28,10 @@ def test_every_shipped_config_builds(path):
     if path.stem.startswith(FOR_IMAGES):
         words += [] if path.parent.name == "exp" else ["+exp=fashion_dense"]
         words += [f"data.root='{write_fashion('data')}'"]
+    else:
+        words += ["model.width=16", "data.context=8", "trainer.steps=20", "pattern=2:4"]
+    if path.stem == "srigl":
+        words += ["pattern=fan_in", "sparsity=0.9"]
     config = compose_job(parse_request([]), words)
     check(config)
     assert config == compose_job(parse_request([]), words)
@@ -35,10 +41,23 @@ def test_every_shipped_config_builds(path):
 @pytest.mark.parametrize("name", [path.stem for path in SHIPPED if path.parent.name == "exp"])
 def test_no_experiment_leaks_options_into_another_method(name):
     config = compose_job(parse_request([]), [f"+exp={name}", "method=magnitude"])
-    assert config["method"] == {"_target_": "workbench.methods.Magnitude"}
+    assert config["method"] == {"_target_": "workbench.methods.Magnitude", "score": "magnitude"}
 
 
-@pytest.mark.parametrize("pattern", ["2:4", "1:16", "'2:4'", "2:4t"])
+@pytest.mark.parametrize(
+    ("group", "by_name"), [("method", methods.BY_NAME), ("schedule", schedules.BY_NAME)]
+)
+def test_each_method_and_schedule_has_a_config_with_its_python_defaults(group, by_name):
+    for name, cls in by_name.items():
+        assert compose_job(parse_request([]), [f"{group}={name}"])[group] == describe(cls())
+
+
+def test_the_methods_own_schedule_is_stored_in_full():
+    config = wb.train(*TINY, "method=gmp", "schedule.warmup=1").config
+    assert config["schedule"] == describe(wb.schedules.Cubic(warmup=1, refresh_every=0.01))
+
+
+@pytest.mark.parametrize("pattern", ["2:4", "1:16", "4:2:8", "'2:4'", "2:4t"])
 def test_an_unquoted_pattern(pattern):
     lines = f"pattern: {pattern}\nlayers:\n  blocks: null\n  '*.up': 1:4\n"
     run = wb.train(*experiment("# @package _global_\n" + lines))
@@ -52,7 +71,7 @@ def test_an_unquoted_pattern(pattern):
 def test_the_package_line_may_be_missing_or_saved_by_notepad(header):
     lines = "defaults:\n  - smoke\n  - override /method: ste\nseed: 7\n"
     config = wb.train(*experiment(header + lines)).config
-    assert (config["seed"], config["method"]) == (7, {"_target_": "workbench.methods.STE"})
+    assert (config["seed"], config["method"]["_target_"]) == (7, "workbench.methods.STE")
 
 
 def test_an_experiment_of_ones_own_extends_a_shipped_one_and_is_stored_resolved():
@@ -80,6 +99,13 @@ def test_an_experiment_of_ones_own_extends_a_shipped_one_and_is_stored_resolved(
         ("trainer.device=cuda:99", "cuda:99"),
         ("trainer.precision=bfloat16", "Did you mean 'bf16'"),
         ("sparsity=0.9", "contradicts"),
+        ("allocation=erk", "fixes it"),
+        ("algorithm=bset", "Did you mean 'best'"),
+        ("pattern=fan_in", "needs a sparsity"),
+        ("method=srigl", "needs pattern 'fan_in'"),
+        ("method.mvue=maybe", "true or false"),
+        ("+schedule.end=0.5", "unknown key 'schedule.end'"),
+        ("model.activation=relu", "Did you mean 'relu2'"),
         ("seed=-1", "seed must be"),
         ("seed=0,1", "-m"),
         ("seed", "key=value"),

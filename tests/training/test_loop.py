@@ -12,6 +12,7 @@ from tests.processes import TINY
 from workbench.data import PythonSource
 from workbench.lr_schedules import Cosine
 from workbench.models import GPT
+from workbench.sparsity.methods import BY_NAME
 
 
 def weights(run):
@@ -43,10 +44,11 @@ def test_the_same_seed_gives_the_same_bits(backend):
     assert weights(first) == weights(again) != weights(other)
 
 
-def test_watching_a_run_does_not_change_it():
-    quiet = wb.train(*TINY, "trainer.log_every=null", "trainer.eval_every=null")
+@pytest.mark.parametrize("method", ["sr_ste", "rigl", "acdc"])
+def test_watching_a_run_does_not_change_it(method):
+    quiet = wb.train(*TINY, f"method={method}", "trainer.log_every=null", "trainer.eval_every=null")
     often = [f"trainer.{what}_every=1" for what in ("log", "eval", "snapshot", "checkpoint")]
-    assert weights(quiet) == weights(wb.train(*TINY, *often))
+    assert weights(quiet) == weights(wb.train(*TINY, f"method={method}", *often))
     assert [row["step"] for row in quiet.history] == [1, 6]
 
 
@@ -87,12 +89,44 @@ def test_every_method_learns_to_classify(method, pattern):
     assert wb.check_mask(weight, pattern) == (method != "dense")
 
 
+@pytest.mark.parametrize("method", [name for name in BY_NAME if name != "dense"])
+def test_every_method_trains_the_gpt_from_a_config(method):
+    words = ["pattern=2:4"]
+    if method == "srigl":  # with no neuron removed, the fan-in divides the budget
+        words = ["pattern=fan_in", "sparsity=0.5", "method.min_salient=0"]
+    words += ["method.rounds=3"] * (method == "synflow")
+    run = wb.train(*TINY, f"method={method}", "trainer.steps=20", "optimizer.lr=0.02", *words)
+    metrics, saved = run.summary["metrics"], safetensors.torch.load(weights(run))
+    assert metrics["eval/loss"] < run.history[0]["train/loss"] - 0.4
+    assert metrics["mask/sparsity"] == pytest.approx(0.5, abs=0.01)
+    assert not any(saved[name][~mask].any() for name, mask in run.masks().items())
+
+
+def test_the_rate_starts_over_with_each_round():
+    run = wb.train(*TINY, "method=asp", "trainer.log_every=1")
+    rates = [row["train/lr"] for row in run.history]
+    assert rates[:3] == rates[3:] and rates[2] < rates[1]
+
+
+@pytest.mark.parametrize("words", [["method=s_ste"], ["method=rigl"], ["schedule.dense_finish=2"]])
+def test_timing_against_dense_leaves_the_model_as_the_run_did(words):
+    model = GPT(256, context=8, width=16, depth=1)
+    run = wb.train(*TINY, "pattern=2:4", "trainer.compare_dense=true", *words, model=model)
+    assert run.summary["metrics"]["speed/vs_dense"] > 0
+    torch.testing.assert_close(
+        model.state_dict(), safetensors.torch.load(weights(run)), atol=0, rtol=0
+    )
+
+
 def test_a_model_and_a_method_from_python():
     model = nn.Sequential(nn.Embedding(256, 8), nn.Linear(8, 256))
     state = torch.get_rng_state()
     run = wb.train(*TINY, "backend=cpu", model=model, method=wb.methods.SRSTE(0.5))
     assert type(model[1]) is nn.Linear and wb.check_mask(model[1].weight, "2:4t")
-    assert run.config["method"] == {"_target_": "workbench.methods.SRSTE", "decay": 0.5}
+    assert (
+        run.config["method"].items()
+        >= {"_target_": "workbench.methods.SRSTE", "decay": 0.5}.items()
+    )
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -1,11 +1,13 @@
 """Our own vectorised kernels. They compute in fp32, and 16-bit tensors are converted for them."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
+from workbench.backends.census import Census, Totals
 from workbench.backends.masked import MASKED, MaskedBackend
 from workbench.native.cpu import CpuKernels
 from workbench.patterns import NM, Pattern
@@ -94,9 +96,20 @@ class CpuBackend(MaskedBackend):
         else:
             super().restore_(weight, latent, mask, grad, decay)
 
+    def census(
+        self, weight: Tensor, latent: Tensor | None, masks: Sequence[Tensor], width: int
+    ) -> Census:
+        flat = all(_plain(weight, latent, mask=mask.view(torch.bool)) for mask in masks)
+        if not (flat and weight.ndim == 2):
+            return super().census(weight, latent, masks, width)
+        totals, groups, rows, columns = self.kernels.census(
+            weight, weight if latent is None else latent, masks, width
+        )
+        return Census(Totals(*totals), groups, rows, columns)
+
     def _selects(self, weight: Tensor, pattern: NM) -> bool:
         matrix = weight.ndim == 2 and weight.numel() > 0
-        return (pattern.n, pattern.m) == (2, 4) and matrix and not self.objection(weight)
+        return pattern._is_greedy_2to4 and matrix and not self.objection(weight)
 
     def self_test(self) -> None:
         """Guards against a miscompiled library, on small integers for which fp32 is exact."""

@@ -1,8 +1,11 @@
 """Every operation in plain torch: runs anywhere, and is the oracle for the other back ends."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from workbench.backends.census import Census, take_census
 from workbench.patterns import Pattern
 
 
@@ -68,6 +71,15 @@ class MaskedBackend:
         weight.copy_(torch.where(mask | (weight != 0), weight, latent))
         if grad is not None:
             grad.add_(weight.masked_fill(mask, 0), alpha=decay)
+
+    def census(
+        self, weight: Tensor, latent: Tensor | None, masks: Sequence[Tensor], width: int
+    ) -> Census:
+        """All are stacks of one shape. masks: the mask, the previous one, and the history."""
+        dense = weight
+        if latent is not None:
+            self.restore_(dense := weight.clone(), latent, masks[0])
+        return take_census(weight, dense, masks, width)
 
 
 MASKED = MaskedBackend()

@@ -1,6 +1,6 @@
 """What a product does to its weight first. Strings, since they pass through torch's operators."""
 
-from workbench.patterns import NM, Pattern
+from workbench.patterns import NM, VNM, Pattern
 
 # Nothing: the weight is expected to hold this pattern already.
 HELD, HELD_BOTH_WAYS = "2:4", "2:4t"
@@ -12,6 +12,8 @@ PRUNED_TO = NM(2, 4, transposable=True)
 
 def held(pattern: Pattern) -> str | None:
     """The rule for weights under `pattern`, if all of them are 2:4 too."""
+    if isinstance(pattern, VNM):
+        pattern = NM(pattern.n, pattern.m)
     if isinstance(pattern, NM) and (
         pattern.n == 1 < pattern.m or (pattern.n, pattern.m % 4) == (2, 0)
     ):

@@ -17,14 +17,19 @@ from workbench._timing import interleave
 from workbench.backends.cuda import choice
 from workbench.benchmarks import gpu_cases
 from workbench.benchmarks.cases import Case, Sizes, cases, gpt_name
+from workbench.benchmarks.logging_cost import RUNS, logging_row
+from workbench.benchmarks.masks import mask_rows
 from workbench.benchmarks.memory import peak_megabytes
 from workbench.native import gpu as gpus
 from workbench.tracking.environment import describe_environment
 
 FORMAT = 1
-_GROUPS = ("forward", "products", "layer", "small", "step", "memory")
+_AGAINST_DENSE = ("forward", "products", "layer", "small", "step")
+_GROUPS = (*_AGAINST_DENSE, "memory", "masks", "statistics")
 _GPU_REPEATS = 5  # calls in one timing, so that the host gets ahead as it does in training
 _QUICK = Sizes(tokens=256, shapes=((256, 128),), width=128, depth=1)
+_QUICK_RUN = ("model.width=16", "data.context=8", "trainer.batch_size=2")
+_MASK_SIDE = 4096
 
 
 def bench_command(words: Sequence[str]) -> None:
@@ -46,11 +51,18 @@ def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
         "environment": {**describe_environment(), "instruction_set": instruction_set},
         "speed": [
             _row(case, interleave([case.dense, case.ours], options.rounds))
-            for group in _announced(options.only)
+            for group in _announced(options.only, _AGAINST_DENSE)
             for case in cases(group, sizes)
         ],
     }
-    if "memory" in options.only:
+    for _ in _announced(options.only, ["masks"]):
+        results["masks"] = mask_rows(
+            sizes.width if options.quick else _MASK_SIDE, not options.quick
+        )
+    for _ in _announced(options.only, ["statistics"]):
+        smaller = _QUICK_RUN if options.quick else ()
+        results["statistics"] = [logging_row(run, options.rounds, smaller) for run in RUNS]
+    for _ in _announced(options.only, ["memory"]):
         dense, ours = (peak_megabytes(sizes, backend) for backend in (None, "cpu"))
         results["memory"] = {
             "shape": gpt_name(sizes),
@@ -70,14 +82,14 @@ def _on_gpu(options: argparse.Namespace) -> dict[str, Any]:
         "environment": {**describe_environment(), "gpu": gpu.name, "backend": options.backend},
         "speed": [
             _row(case, gpu.interleave([case.dense, case.ours], options.rounds, _GPU_REPEATS))
-            for group in _announced(options.only)
+            for group in _announced(options.only, gpu_cases.GROUPS)
             for case in gpu_cases.cases(group, sizes, gpu, options.backend)
         ],
     }
 
 
-def _announced(groups: Sequence[str]) -> Iterator[str]:
-    for group in groups:
+def _announced(wanted: Sequence[str], among: Sequence[str]) -> Iterator[str]:
+    for group in filter(among.__contains__, wanted):
         say(f"measuring {group}")
         yield group
 
@@ -149,6 +161,29 @@ def _tables(results: dict[str, Any]) -> str:
     ]
     if results["speed"]:
         parts.append(table(rows))
+    if "masks" in results:
+        masks = [
+            (
+                r["pattern"],
+                r["shape"],
+                f"{r['seconds']:.3f}",
+                "" if r["memory"] is None else f"{r['memory']:.2f}x",
+            )
+            for r in results["masks"]
+        ]
+        parts.append(table([("make_mask", "shape", "seconds", "peak memory"), *masks]))
+    if "statistics" in results:
+        runs = [
+            (
+                r["run"],
+                f"{r['step_ms']:.1f}",
+                f"{r['row_ms']:.1f}",
+                str(r["interval"]),
+                f"{r['share']:.2%}",
+            )
+            for r in results["statistics"]
+        ]
+        parts.append(table([("statistics in", "step ms", "row ms", "interval", "share"), *runs]))
     if "memory" in results:
         line = "{shape}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
         parts.append("peak memory of the step, " + line.format(**results["memory"]))

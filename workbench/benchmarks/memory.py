@@ -3,6 +3,7 @@
 import multiprocessing
 import resource
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -15,22 +16,30 @@ _STEPS = 4
 
 def peak_megabytes(sizes: Sizes, backend: str | None) -> float:
     """How far building the model and training it raises a fresh process's peak resident memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, sizes, backend, torch.get_num_threads()).result()
+    return in_fresh_process(_measure, sizes, backend)
 
 
-def _measure(sizes: Sizes, backend: str | None, threads: int) -> float:
-    torch.set_num_threads(threads)
+def in_fresh_process(measure: Callable[..., float], *arguments: object) -> float:
+    context, threads = multiprocessing.get_context("spawn"), torch.get_num_threads()
+    with ProcessPoolExecutor(1, context, _set_threads, (threads,)) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def _set_threads(count: int) -> None:
+    torch.set_num_threads(count)
+
+
+def _measure(sizes: Sizes, backend: str | None) -> float:
     tiny = Sizes(tokens=8, width=8, depth=1, context=8)
     gpt_learner(tiny, backend).step(gpt_batch(tiny))  # loads the libraries, which are not counted
-    before = _peak_bytes()
+    before = peak_bytes()
     learner, batch = gpt_learner(sizes, backend), gpt_batch(sizes)
     for _ in range(_STEPS):
         learner.step(batch)
-    return (_peak_bytes() - before) / 1e6
+    return (peak_bytes() - before) / 1e6
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     if sys.platform == "linux":  # where getrusage would start from the parent's peak
         status = Path("/proc/self/status").read_text()
         return 1024 * int(status.partition("VmHWM:")[2].split()[0])

@@ -1,11 +1,20 @@
 """A pre-norm decoder with learned positions, after GPT-2 (Radford et al. 2019), with no biases."""
 
+import functools
 import math
+from collections.abc import Callable
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from workbench._errors import InputError, require_int
+from workbench._errors import InputError, require_choice, require_int
+from workbench.nn._relu2 import squared_relu
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "relu2": squared_relu,
+    "relu2_2to4": functools.partial(squared_relu, keep_2_of_4=True),
+}
 
 
 class Attention(nn.Module):
@@ -23,22 +32,25 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int) -> None:
+    activation = "gelu"  # for a pickle that has none
+
+    def __init__(self, width: int, activation: str) -> None:
         super().__init__()
+        self.activation = activation
         self.up = nn.Linear(width, 4 * width, bias=False)
         self.down = nn.Linear(4 * width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(functional.gelu(self.up(x)))
+        return self.down(_ACTIVATIONS[self.activation](self.up(x)))
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, activation: str) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width, bias=False)
         self.attention = Attention(width, heads)
         self.mlp_norm = nn.LayerNorm(width, bias=False)
-        self.mlp = FeedForward(width)
+        self.mlp = FeedForward(width, activation)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
@@ -47,9 +59,16 @@ class Block(nn.Module):
 
 class GPT(nn.Module):
     def __init__(
-        self, vocab_size: int, context: int, width: int = 256, depth: int = 2, heads: int = 4
+        self,
+        vocab_size: int,
+        context: int,
+        width: int = 256,
+        depth: int = 2,
+        heads: int = 4,
+        activation: str = "gelu",
     ) -> None:
         super().__init__()
+        require_choice("activation", activation, _ACTIVATIONS)
         for name, size in (("width", width), ("depth", depth), ("heads", heads)):
             require_int(name, size)
         if width % heads:
@@ -59,7 +78,7 @@ class GPT(nn.Module):
             )
         self.tokens = nn.Embedding(vocab_size, width)
         self.positions = nn.Embedding(context, width)
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Block(width, heads, activation) for _ in range(depth)))
         self.norm = nn.LayerNorm(width, bias=False)
         self.head = nn.Linear(width, vocab_size, bias=False)
         for name, weight in self.named_parameters():

@@ -1,6 +1,7 @@
 """kernels/cpu/api.h, on tensors. Callers pass non-empty fp32 CPU tensors of matching shapes."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from workbench._errors import BackendError
 
+_CENSUS_TOTALS = 10
 _P, _N = c_void_p, c_int64
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_instruction_set": (c_char_p, []),
@@ -16,6 +18,8 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_pack": (None, [_P, _N, _N, _N, _N, _P, c_int]),
     "wb_product": (c_int, [_P, _N, _N, _P, _N, _N, _P, _P, c_int]),
     "wb_select": (None, [_P, _N, _N, c_int, c_int, _P, _P, _P, c_int]),
+    "wb_best_mask": (c_int, [_P, _N, _N, _N, c_int, c_int, _P, c_int]),
+    "wb_census": (None, [_P, _P, _P, _P, _P, _N, _N, c_int, _P, _P, _P, _P]),
     "wb_restore": (None, [_P, _P, _P, _P, c_float, _N, c_int]),
     "wb_apply_mask": (None, [_P, _P, _P, _N, c_int]),
 }
@@ -71,6 +75,27 @@ class CpuKernels:
         copy: Tensor | None = None,
     ) -> None:
         self._call("wb_select", weight, *weight.shape, transposable, by_sign, mask, pruned, copy)
+
+    def best_mask(self, scores: Tensor, n: int, m: int) -> Tensor:
+        """scores: (..., rows, columns)."""
+        mask = torch.empty_like(scores, dtype=torch.bool)
+        matrices = scores.shape[:-2].numel()
+        if self._call("wb_best_mask", scores, matrices, *scores.shape[-2:], n, m, mask):
+            raise MemoryError(f"the solver could not allocate a {m} x {m} tile")
+        return mask
+
+    def census(
+        self, weight: Tensor, latent: Tensor, masks: Sequence[Tensor], width: int
+    ) -> tuple[list[float], Tensor, Tensor, Tensor]:
+        """masks: the mask, the previous one and the history. Returns api.h's four outputs."""
+        totals = weight.new_zeros(_CENSUS_TOTALS, dtype=torch.float64)
+        groups = weight.new_zeros(2**width, dtype=torch.int64)
+        rows, columns = (weight.new_zeros(size, dtype=torch.bool) for size in weight.shape)
+        inputs, outputs = (weight, latent, *masks), (totals, groups, rows, columns)
+        self._library.wb_census(
+            *map(Tensor.data_ptr, inputs), *weight.shape, width, *map(Tensor.data_ptr, outputs)
+        )
+        return totals.tolist(), groups, rows, columns
 
     def restore(
         self, weight: Tensor, latent: Tensor, mask: Tensor, grad: Tensor | None, decay: float

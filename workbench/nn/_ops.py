@@ -71,13 +71,13 @@ def _gradients(ctx: Any, dy: Tensor, product: Callable[..., Tensor]) -> tuple[Te
     wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
     return (
         product(dy, weight.T, None, ctx.backend) if wants_x else None,
-        _weight_gradient(dy, x) if wants_weight else None,
+        weight_gradient(dy, x) if wants_weight else None,
         dy.sum(0) if wants_bias else None,
         None,
     )
 
 
-def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+def weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
     if dy.is_cpu and dy.element_size() == 2 and not has_fast_dense_product(dy.dtype):
         return (dy.T.float() @ x.float()).to(dy.dtype)  # torch's emulated product is far slower
     return dy.T @ x

@@ -1,4 +1,4 @@
-"""Changes a Linear's class in place, which keeps its identity, parameters and hooks."""
+"""Changes a module's class in place, which keeps its identity, parameters and hooks."""
 
 import functools
 from typing import Any
@@ -35,8 +35,8 @@ def restore(module: nn.Module) -> None:
 
 @functools.cache
 def _combine(ours: type, stock: type) -> type:
-    """A user's subclass of Linear stays an instance of that subclass."""
-    if stock is nn.Linear:
+    """A user's subclass stays an instance of that subclass."""
+    if issubclass(ours, stock):
         return ours
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -1,27 +1,33 @@
-"""N:M masks, plain and transposable, in plain torch."""
+"""N:M masks, plain and transposable."""
 
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from workbench._errors import InputError, require_int
+from workbench._errors import InputError, require_choice, require_int
+from workbench.patterns import _kernels
+from workbench.patterns._stack import from_tiles, in_pieces, tiles
+
+ALGORITHMS = ("greedy", "best")
 
 
 @dataclass(frozen=True)
 class NM:
     """Keeps `n` of every `m` consecutive entries along the reduction axis.
 
-    A transposable mask also keeps at most `n` in each column of each `m` x `m` tile.
+    A transposable mask also keeps at most `n` in each column of each `m` x `m` tile. Its
+    `algorithm` goes from the highest score down ("greedy"), or finds the highest total ("best").
     """
 
     n: int
     m: int
     transposable: bool = False
+    algorithm: str = "greedy"
 
     def __post_init__(self) -> None:
+        require_choice("algorithm", self.algorithm, ALGORITHMS)
         require_int(f"N in pattern '{self}'", self.n)
         require_int(f"M in pattern '{self}'", self.m)
         if self.n > self.m:
@@ -42,31 +48,37 @@ class NM:
             return f"its reduction axis has {reduction} entries, fewer than the {self.m} of a group"
         return None
 
+    @property
+    def _is_greedy_2to4(self) -> bool:
+        """Whether it follows the rule that the kernels have: kernels/common/tile_rule.h."""
+        return (self.n, self.m) == (2, 4) and (self.algorithm == "greedy" or not self.transposable)
+
+    @property
+    def _tile(self) -> tuple[int, int]:
+        return self.m if self.transposable else 1, self.m
+
     def choose(self, scores: Tensor) -> Tensor:
+        if self.transposable and self.algorithm == "best":
+            return _kernels.best(scores, self.n, self.m)
+        return in_pieces(self._by_rank, scores, *self._tile)
+
+    def holds(self, mask: Tensor) -> bool:
+        tiled, dtype = tiles(mask, *self._tile, False), torch.uint8 if self.m < 256 else None
+        axes = (-1, -2) if self.transposable else (-1,)
+        return all(bool((tiled.sum(axis, dtype=dtype) <= self.n).all()) for axis in axes)
+
+    def _by_rank(self, scores: Tensor) -> Tensor:
         # Padding follows the real entries of its row and column, so it loses every tie with them.
         lowest = -math.inf if scores.is_floating_point() else torch.iinfo(scores.dtype).min
-        tiles = self._tiles(scores, lowest)
-        order = tiles.flatten(-2).argsort(dim=-1, descending=True, stable=True)
+        tiled = tiles(scores, *self._tile, lowest)
+        order = tiled.flatten(-2).argsort(dim=-1, descending=True, stable=True)
         if self.transposable:
             keep = self._greedy(order)
         else:
             keep = torch.zeros_like(order, dtype=torch.bool).scatter_(
                 -1, order[..., : self.n], True
             )
-        matrix = keep.reshape(tiles.shape).transpose(-3, -2).flatten(-4, -3).flatten(-2)
-        return matrix[..., : scores.shape[-2], : scores.shape[-1]].contiguous()
-
-    def holds(self, mask: Tensor) -> bool:
-        tiles = self._tiles(mask, False)
-        return bool((tiles.sum(-1) <= self.n).all() and (tiles.sum(-2) <= self.n).all())
-
-    def _tiles(self, matrix: Tensor, padding: float) -> Tensor:
-        """(..., outputs, reduction) as (..., tile row, tile column, 1 or m, m)."""
-        height = self.m if self.transposable else 1
-        rows, columns = matrix.shape[-2:]
-        padded = pad(matrix, (0, -columns % self.m, 0, -rows % height), value=padding)
-        down, across = padded.shape[-2] // height, padded.shape[-1] // self.m
-        return padded.reshape(*matrix.shape[:-2], down, height, across, self.m).transpose(-3, -2)
+        return from_tiles(keep.reshape(tiled.shape), scores.shape)
 
     def _greedy(self, order: Tensor) -> Tensor:
         """Visits each tile's entries in `order`, keeping those whose row and column have room."""

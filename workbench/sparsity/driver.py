@@ -1,64 +1,62 @@
 """Takes layers through their schedule, one optimizer step at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from workbench._errors import TrainingError, warn
-from workbench.sparsity import placement, shards, statistics
+from workbench.sparsity import optimizers, placement, shards, statistics
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.methods import Method
-from workbench.sparsity.schedules import Timeline
+from workbench.sparsity.proposals import Proposal, propose
+from workbench.sparsity.view import LayerView
 
 
 @dataclass
 class Driver:
-    """There is one for each optimizer, with the layers that it updates."""
+    """There is one for each optimizer, with the layers that it updates.
+
+    The masks of `peers` change together, once all of them have taken the step. They are these
+    layers, or the whole model's if the method or the allocation looks at it whole.
+    """
 
     layers: list[Layer]
+    peers: list[Layer]
     method: Method
-    timeline: Timeline
     backend: str
     given_masks: Mapping[str, Tensor]
     counts_skipped_steps: bool = False
     _unmasked: bool = False
 
-    def due_sparse(self, layer: Layer) -> bool:
-        return self.method._prunes and self.timeline.phase(layer.step) == "sparse"
+    def first_proposals(self) -> dict[Layer, Proposal]:
+        """Changes nothing, though it may fail."""
+        return self._propose(self.peers) if self._is_sparse(0) else {}
 
-    def first_mask(self, layer: Layer) -> Tensor:
-        given = self.given_masks.get(layer.name)
-        return self.method._first_mask(layer) if given is None else layer.part(given)
+    def start(self, proposals: Mapping[Layer, Proposal]) -> None:
+        self._commit(proposals)
+        self._conclude(bool(proposals))
 
-    def begin(self, layer: Layer, mask: Tensor) -> None:
-        layer.mask_step, layer.previous_mask, layer.flip_interval = None, None, 0
-        layer.set_mask(mask)
-        if self.method._straight_through:
-            layer.latent = torch.empty_like(layer.weight)
-        else:
-            layer.kept_when_pruned = statistics.kept(layer)
-        layer.sparse = True
-        layer.apply_mask()
-        layer.mask_gradient()
-        placement.install(layer, self.backend)
-
-    def _sparse_layers(self) -> list[Layer]:
+    def resume(self) -> None:
+        """Rebuilds what follows from the layers' state, after `start` or a load."""
         for layer in self.layers:
-            placement.follow(layer, self.backend)
-        return [layer for layer in self.layers if layer.sparse]
+            layer.gradient.masked = layer.sparse and not self.method.straight_through
+            self._look_ahead(layer)
+
+    def notice_load(self, layer: Layer) -> None:
+        layer.notice_load()
+        self._look_ahead(layer)  # a backward rule may depend on the weights
 
     def unmask(self) -> None:
         for layer in self._sparse_layers():
-            layer.restore()
+            layer.expose()
         self._unmasked = True
 
     def remask(self) -> None:
         """Also mends the weights after a step that threw half way."""
-        if self._unmasked:
-            for layer in self._sparse_layers():
-                layer.apply_mask()
+        for layer in self.layers:
+            self._settle(layer)
         self._unmasked = False
 
     def before_step(self, grad_scale: float) -> None:
@@ -67,23 +65,123 @@ class Driver:
         for layer in self._sparse_layers():
             if layer.stale and layer.latent is None:
                 _warn_of_other_mask(layer)
+        for layer in self.layers:
+            layer.gradient.finish(grad_scale)
             self.method._before_step(layer, grad_scale)
         self._unmasked = True
 
     def after_step(self) -> None:
-        self._unmasked = False
-        for layer in self.layers:
-            layer.step += 1
-            if layer.sparse:
-                self.method._after_step(layer, layer.stale or self.timeline.refreshes(layer.step))
-                layer.stale = False
-            if self.due_sparse(layer) and not layer.sparse:
-                self.begin(layer, self.first_mask(layer))
-            elif layer.sparse and not self.due_sparse(layer):
+        touched = self.layers
+        try:
+            for layer in self.layers:
+                layer.step += 1
+                self.method._after_step(layer)
+                if layer.latent is None:  # momentum has moved the pruned weights
+                    self._settle(layer)
+                if self.method._observes and layer.gradient.dense is not None:
+                    self.method.observe(LayerView(layer))
+            if all(peer.step >= self.layers[0].step for peer in self.peers):
+                touched = self.peers
+                self._advance()
+        finally:
+            self._unmasked = False
+            for layer in touched:
+                self._settle(layer)
+                self._look_ahead(layer)
+                if layer.sparse:
+                    layer.backend.vouch(layer.weight)
+
+    def _advance(self) -> None:
+        step, was_sparse = self.layers[0].step, self.peers[0].sparse
+        if not self._is_sparse(step):
+            for layer in self.peers if was_sparse else ():
                 layer.release()
-                placement.install(layer, None)
-            if layer.sparse:
-                layer.backend.vouch(layer.weight)
+            self._conclude(was_sparse)
+            return
+        due = [x for x in self.peers if self._is_due(x, step)]
+        if any(layer.ranked_globally for layer in due):
+            due = [x for x in self.peers if x.ranked_globally or x in due]
+        fused = [x for x in due if self._can_fuse(x, step)]
+        for layer in fused:
+            layer.prune_by_magnitude()
+        self._commit(self._propose([x for x in due if x not in fused]))
+        self._conclude(bool(due))
+
+    def _is_sparse(self, step: int) -> bool:
+        share = self.peers[0].context.timeline.share(step)
+        return self.method._prunes and share > 0 and not self.method._waits(self.peers)
+
+    def _is_due(self, layer: Layer, step: int) -> bool:
+        timeline = layer.context.timeline
+        if not layer.sparse or timeline.changes(step, layer.target):
+            return True
+        reloaded = layer.stale and self.method.straight_through
+        return self.method._moves and (reloaded or timeline.refreshes(step))
+
+    def _can_fuse(self, layer: Layer, step: int) -> bool:
+        special = layer.ranked_globally or layer.pruning_func or shards.is_sharded(layer.parameter)
+        ready = layer.exposed and self.method._is_plain_magnitude(layer) and not special
+        return ready and not layer.context.timeline.changes(step, layer.target)
+
+    def _propose(self, layers: Sequence[Layer]) -> dict[Layer, Proposal]:
+        for layer in layers:
+            if layer.ranked_globally or not layer.sparse or self._changes(layer):
+                layer.pattern = layer.context.timeline.pattern(self.layers[0].step, layer.target)
+        proposals = propose(self.method, layers, self.given_masks)
+        resized = (x for x in proposals if not x.sparse or self._changes(x))
+        if emptied := [x.name for x in resized if not x.whole(proposals[x].mask).any()]:
+            warn(f"at this sparsity, these keep no weight at all: {', '.join(emptied)}.")
+        return proposals
+
+    def _changes(self, layer: Layer) -> bool:
+        return layer.context.timeline.changes(self.layers[0].step, layer.target)
+
+    def _commit(self, proposals: Mapping[Layer, Proposal]) -> None:
+        for layer, (mask, values) in proposals.items():
+            layer.expose()
+            if not layer.sparse:
+                layer.mask_step, layer.previous_mask, layer.flip_interval = None, None, 0
+                layer.latent = (
+                    torch.empty_like(layer.weight) if self.method.straight_through else None
+                )
+            elif not self.method.straight_through:
+                optimizers.forget_entries(layer.optimizer(), layer.parameter, mask & ~layer.mask)
+            layer.set_mask(mask)
+            if not self.method.straight_through:
+                layer.kept_when_pruned = statistics.kept(layer.census())
+            if values is not None:
+                layer.weight.copy_(torch.where(mask, values, layer.weight))
+            layer.sparse, layer.gradient.masked = True, not self.method.straight_through
+            if layer.gradient.masked and (grad := layer.grad) is not None:
+                layer.backend.apply_mask_(grad, mask)
+
+    def _conclude(self, changed: bool) -> None:
+        """Ends a step for all the peers. changed: some mask has come, gone or moved."""
+        for layer in self.peers:
+            self._settle(layer)
+        self.method._after_masks(self.peers, changed)
+        for layer in self.peers:
+            layer.stale, layer.gradient.dense = False, None
+            self._settle(layer)
+
+    def _look_ahead(self, layer: Layer) -> None:
+        """Prepares the coming forward and backward pass."""
+        coming, method = layer.step + 1, self.method
+        chooses = method._prunes and layer.context.timeline.share(coming) > 0
+        reads = method._reads_gradient and chooses and self._is_due(layer, coming)
+        layer.gradient.wanted = reads or method._observes or method._wants_gradient(layer)
+        layer.backward = method._backward_rule(layer) if layer.sparse else None
+        layer.leak = method._leaks(layer)
+        placement.keep_up(layer, self.backend)
+
+    def _settle(self, layer: Layer) -> None:
+        if layer.exposed:
+            layer.write(self.method._effective(layer))
+
+    def _sparse_layers(self) -> list[Layer]:
+        for layer in self.layers:
+            placement.follow(layer, self.backend)
+        return [layer for layer in self.layers if layer.sparse]
 
 
 def require_same_parameter(layer: Layer) -> None:

@@ -5,35 +5,56 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from workbench._errors import InputError
+from workbench.backends.census import EVER, FIRST, Census
 from workbench.backends.masked import MaskedBackend
-from workbench.sparsity import shards
+from workbench.nn._backward import BackwardRule
+from workbench.patterns._protocol import is_adjustable
+from workbench.sparsity import saved, shards
+from workbench.sparsity.context import Context
+from workbench.sparsity.gradient import Gradient
 from workbench.sparsity.selection import Candidate
-
-Score = Callable[[Tensor], Tensor]
 
 
 class Layer:
-    """While `sparse`, the parameter is zero outside `mask`, except inside an optimizer step.
+    """While `sparse`, the parameter holds the effective weight, except inside an optimizer step.
 
     While not, the parameter is dense, and `mask` is the one that it would get, for statistics only.
     The tensors here have the shape of this rank's part of the parameter.
     """
 
+    context: Context
+
     def __init__(self, candidate: Candidate, backend: MaskedBackend) -> None:
         assert candidate.layout is not None
         self.name, self.parameter = candidate.name, candidate.parameter
-        self.uses, self.pattern, self.layout = candidate.uses, candidate.pattern, candidate.layout
+        self.uses, self.layout = candidate.uses, candidate.layout
+        self.shape = self.layout(torch.empty(self.parameter.shape, device="meta")).shape
+        self.pruning_func = candidate.pruning_func
+        self.target = candidate.pattern
+        self.pattern = self.target  # as far as the schedule has come, and as `global` allots
+        self.ranked_globally = False
         self.backend, self.backend_device = backend, self.parameter.device
+        self.optimizer: Callable[[], Optimizer | None] = lambda: None
         self.step = 0
         self.sparse = False
+        self.begun = False  # it has had a mask
+        self.legal = True  # its mask obeys the pattern, as a pruning_func's need not
         self.mask = torch.ones_like(self.weight, dtype=torch.bool)
         self.mask_step: int | None = None  # when the mask was chosen
         self.previous_mask: Tensor | None = None
         self.flip_interval = 0  # steps from the previous mask to this one
-        self.latent: Tensor | None = None  # only under a straight-through method
+        self.history: Tensor | None = None  # see backends/census.py; None until a second mask
+        self.latent: Tensor | None = None  # only if the effective weight has lost something
+        self.written: Tensor | None = None  # the effective weight, unless it is mask * latent
+        self.exposed = False  # the parameter holds the dense weight
         self.stale = False  # other weights were loaded since the last step
+        self.gradient = Gradient(self)
+        self.backward: BackwardRule | None = None
+        self.leak: str | None = None  # why the effective weight is not zero outside the mask
+        self.placed_for: object = None  # see placement.keep_up
+        self.state: dict[str, Any] = {}  # the method's
         # A fixed mask forgets what it pruned, so its statistics are taken beforehand.
         self.kept_when_pruned: dict[str, tuple[float, float]] | None = None
 
@@ -50,82 +71,107 @@ class Layer:
 
     def part(self, whole: Tensor) -> Tensor:
         """A copy of this rank's part, laid out and placed as the weight is."""
-        dtype = torch.bool if whole.dtype == torch.bool else None
+        dtype = None if whole.is_floating_point() else whole.dtype
         own = shards.split(whole.detach().to(self.weight.device), self.parameter)
         return torch.empty_like(self.weight, dtype=dtype).copy_(own)
+
+    def stack(self, part: Tensor) -> Tensor:
+        """The whole tensor, as patterns and methods see it. Shards would cut through tiles."""
+        return self.layout(self.whole(part))
+
+    def unstack(self, stack: Tensor) -> Tensor:
+        """The inverse of `stack`."""
+        if self.parameter.ndim == 2 and self.layout(self.mask) is self.mask:
+            whole = stack
+        else:
+            whole = stack.new_empty(self.parameter.shape)
+            self.layout(whole).copy_(stack)
+        return self.part(whole)
 
     def follow_parameter(self) -> None:
         """Catches up with a `model.to(...)`."""
         weight = self.parameter
         if self.mask.device != weight.device:
             self.mask, self.previous_mask = self.mask.to(weight.device), None
+            self.history, self.state = saved.moved((self.history, self.state), weight.device)
         if self.latent is not None:
             self.latent = self.latent.to(weight.device, weight.dtype)
+        if self.written is not None:
+            self.written = self.written.to(weight.device, weight.dtype)
 
     def dense(self) -> Tensor:
         """A copy of the dense weight behind the mask."""
         dense = self.weight.clone()
-        if self.latent is not None:
+        if not self.exposed:
             self.follow_parameter()
-            self.backend.restore_(dense, self.latent, self.mask)
+            self._restore(dense, None, 0.0)
         return dense
 
-    def best_mask(self, score: Score | None = None) -> Tensor:
-        """The mask that the dense weight would get, by magnitude unless `score` is given."""
-        return self._choose(self.dense(), score)
+    def best_mask(self) -> Tensor:
+        """The mask of the dense weight's largest magnitudes."""
+        return self.unstack(self.backend.choose(self.stack(self.dense()), self.pattern))
 
-    def _choose(self, dense: Tensor, score: Score | None) -> Tensor:
-        whole = self.whole(dense)  # shards cut through tiles
-        matrix = self.layout(whole)
-        if score is None:
-            chosen = self.backend.choose(matrix, self.pattern)
-        else:
-            scores = score(matrix)
-            if not isinstance(scores, Tensor) or scores.shape != matrix.shape:
-                raise InputError(
-                    f"the score of {self.name} must be a {tuple(matrix.shape)} tensor."
-                )
-            chosen = self.pattern.choose(scores)
-        mask = torch.empty_like(whole, dtype=torch.bool)
-        self.layout(mask).copy_(chosen)
-        return shards.split(mask, self.parameter)
-
-    def set_mask(self, mask: Tensor) -> None:
+    def set_mask(self, mask: Tensor, for_real: bool = True) -> None:
+        if for_real and self.begun:
+            self._history().bitwise_or_(mask.view(torch.uint8))
+        self.begun |= for_real
         if self.mask_step is not None and self.mask_step < self.step:
             self.previous_mask, self.flip_interval = self.mask, self.step - self.mask_step
         self.mask, self.mask_step = mask, self.step
 
-    def apply_mask(self) -> None:
-        """Dense to effective, under the current mask."""
-        self.backend.apply_mask_(self.weight, self.mask, self.latent)
+    def _history(self) -> Tensor:
+        if self.history is None:
+            self.history = self.mask.view(torch.uint8) * (EVER | FIRST)
+        return self.history
+
+    def census(self, width: int = 4, of_dense: bool = False) -> Census:
+        """Of the parameter as it stands, or of the dense weight."""
+        history = self.mask.view(torch.uint8) if self.history is None else self.history
+        masks = self.mask, self.mask if self.previous_mask is None else self.previous_mask, history
+        latent = None if self.latent is None or self.exposed else self.stack(self.latent)
+        weight = self.stack(self.dense() if of_dense else self.weight)
+        return self.backend.census(
+            weight, None if of_dense else latent, [*map(self.stack, masks)], width
+        )
+
+    def write(self, effective: Tensor | None) -> None:
+        """Dense to effective: to these values, or with None to the masked weight."""
+        if effective is None:
+            self.backend.apply_mask_(self.weight, self.mask, self.latent)
+        else:
+            self.latent = self.weight.clone()
+            self.weight.copy_(effective)
+        self.written, self.exposed = effective, False
 
     def prune_by_magnitude(self) -> None:
         """Dense to effective, under a fresh mask: one pass over memory, where the back end can."""
-        if shards.is_sharded(self.parameter):
-            self.set_mask(self._choose(self.weight, None))
-            self.apply_mask()
-            return
         mask = torch.empty_like(self.mask) if self.previous_mask is None else self.previous_mask
         latent = None if self.latent is None else self.layout(self.latent)
         self.backend.prune_(self.layout(self.weight), self.pattern, self.layout(mask), latent)
         self.set_mask(mask)
+        self.exposed = False
 
-    def restore(self, decay: float = 0.0) -> None:
+    def expose(self, decay: float = 0.0) -> None:
         """Effective to dense. Adds `decay` times the pruned weights to the gradient."""
-        if self.latent is not None:
-            grad = self.grad if decay else None
-            self.backend.restore_(self.weight, self.latent, self.mask, grad, decay)
+        if decay or not self.exposed:
+            self._restore(self.weight, self.grad if decay else None, decay)
+        self.exposed = True
+
+    def _restore(self, weight: Tensor, grad: Tensor | None, decay: float) -> None:
+        """An entry that someone has changed since we wrote it keeps its new value."""
+        if self.latent is not None and self.written is not None:
+            weight.copy_(torch.where(weight == self.written, self.latent, weight))
+        elif self.latent is not None:
+            self.backend.restore_(weight, self.latent, self.mask, grad, decay)
 
     def release(self) -> None:
         """Leaves the parameter dense, with its latent values if it has them."""
         self.follow_parameter()
-        self.restore()
-        self.sparse, self.latent, self.kept_when_pruned = False, None, None
-
-    def mask_gradient(self) -> None:
-        if self.sparse and self.latent is None and (grad := self.grad) is not None:
-            self.follow_parameter()
-            self.backend.apply_mask_(grad, self.mask)
+        self.expose()
+        self._history()
+        self.sparse = self.exposed = self.gradient.masked = False
+        self.latent = self.written = self.kept_when_pruned = None
+        self.pattern = self.target
 
     def notice_load(self) -> None:
         """After `model.load_state_dict`. Loading the very weights that go with our state keeps it,
@@ -135,26 +181,37 @@ class Layer:
         self.follow_parameter()
         if self.latent is None:
             self.stale = True
-        elif not torch.equal(self.weight, self.latent.masked_fill(~self.mask, 0)):
+            return
+        ours = self.latent.masked_fill(~self.mask, 0) if self.written is None else self.written
+        if not torch.equal(self.weight, ours):
             self.latent.copy_(self.weight)
             self.stale = True
 
     def state_dict(self) -> dict[str, Any]:
-        tensors = {"mask": self.mask, "previous_mask": self.previous_mask}
+        tensors = {key: getattr(self, key) for key in _TENSORS}
         if self.latent is not None:
             tensors["latent"] = self.dense()
         state = {key: self.whole(t).clone() for key, t in tensors.items() if t is not None}
         return {
             **state,
-            "pattern": str(self.pattern),
-            **{key: getattr(self, key) for key in _PLAIN},
+            "pattern": str(self.target),
+            "sparsity": float(self.pattern.sparsity),
+            "method": saved.copied(self.state, f"the method's state for {self.name}"),
+            **{key: getattr(self, key) for key in (*_PLAIN, "begun", "legal")},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key in ("mask", "previous_mask", "latent"):
+        """The keys that are read with a default may be missing from a stored state."""
+        for key in _TENSORS:
             setattr(self, key, self.part(state[key]) if key in state else None)
         for key in _PLAIN:
             setattr(self, key, state[key])
+        self.begun, self.legal = state.get("begun", self.sparse), state.get("legal", True)
+        self.state = saved.moved(saved.copied(state.get("method", {})), self.weight.device)
+        self.pattern = self.context.timeline.pattern(self.step, self.target)
+        if is_adjustable(self.target) and "sparsity" in state:
+            self.pattern = self.target.at(state["sparsity"])
 
 
+_TENSORS = ("mask", "previous_mask", "history", "latent", "written")
 _PLAIN = ("step", "sparse", "stale", "mask_step", "flip_interval", "kept_when_pruned")

@@ -21,11 +21,13 @@ def place(layer: Layer, requested: str) -> Placement:
     backend, weight = layer.backend, layer.parameter
     if backend is backends.MASKED:
         note = None if requested == "masked" else f"no kernel could be loaded for {weight.device}"
-        return Placement(backend.name, note)
+        return Placement(backend.name, layer.leak or note)
     objections = [_reclass.objection(use.module, use.parent) for use in layer.uses]
     reason = objections[0] if all(objections) else backend.objection(weight)
-    reason = reason or backend.misfit(layer.pattern)
+    reason = layer.leak or reason or backend.misfit(layer.pattern)
     if reason is None and backends.on_tensor_cores(requested, weight.device):
+        if not layer.legal:
+            return Placement(backends.MASKED.name, f"its mask is not {layer.pattern}")
         timed = "timed against dense at first use" if requested == "auto" else None
         return Placement(backend.name, timed)
     if reason is None and requested == "auto":
@@ -62,13 +64,27 @@ def _rule(layer: Layer) -> str:
     return rules.held(layer.pattern) or rules.HELD
 
 
+def keep_up(layer: Layer, requested: str) -> None:
+    """Does `install` if anything that it depends on has changed."""
+    grounds = layer.sparse, layer.pattern, layer.legal, layer.leak
+    if layer.backward is not None or grounds != layer.placed_for:
+        install(layer, requested)
+        layer.placed_for = None if layer.backward else grounds
+
+
 def install(layer: Layer, requested: str | None) -> None:
     """Puts the layer's modules on the kernel if it is to run there now, and else on stock torch."""
-    on_kernel = (
-        requested and layer.sparse and place(layer, requested).backend != backends.MASKED.name
-    )
+    active = requested is not None and layer.sparse
+    on_kernel = requested and active and place(layer, requested).backend != backends.MASKED.name
     for use in layer.uses:
         if requested and on_kernel and not _reclass.objection(use.module, use.parent):
-            _accelerated.accelerate(use.module, requested, _rule(layer))
+            _accelerated.accelerate(use.module, requested, _rule(layer), layer.backward)
+        elif active and layer.backward and _accelerated.takes_backward_rule(use.module, use.parent):
+            _accelerated.accelerate(use.module, backends.MASKED.name, _rule(layer), layer.backward)
         else:
             _accelerated.decelerate(use.module)
+
+
+def without_backward_rule(layer: Layer) -> bool:
+    """Whether some module multiplies by this weight in a way that no rule can reach."""
+    return not all(_accelerated.takes_backward_rule(use.module, use.parent) for use in layer.uses)

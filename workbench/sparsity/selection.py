@@ -1,5 +1,6 @@
 """Finds a model's weights, and decides which are pruned, to which pattern, and why not the rest."""
 
+import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -11,10 +12,11 @@ from torch import nn
 from workbench._errors import InputError, require_choice, require_type, unknown
 from workbench.nn import SemiSparseLinear
 from workbench.patterns import Pattern, parse_pattern
-from workbench.sparsity.registry import Layout, layouts
+from workbench.patterns._protocol import is_adjustable
+from workbench.sparsity import registry
 
 Globs = str | Iterable[str] | None
-LayerSettings = Mapping[str, str | Pattern | Mapping[str, Any] | None]
+LayerSettings = Mapping[str, str | float | Pattern | Mapping[str, Any] | None]
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,19 @@ class Candidate:
     parameter: nn.Parameter
     pattern: Pattern
     uses: list[Use] = field(default_factory=list)
-    layout: Layout | None = None
+    own_sparsity: bool = False  # and so takes no part in the allocation
+    layout: registry.Layout | None = None
+    pruning_func: registry.PruningFunc | None = None
     skipped: str | None = None
     unfit: bool = False  # skipped although it was selected, and of a kind that can be pruned
 
     @property
     def name(self) -> str:
         return self.uses[0].name
+
+    @property
+    def is_embedding(self) -> bool:
+        return all(isinstance(use.module, registry.EMBEDDINGS) for use in self.uses)
 
     def matches(self, glob: str) -> bool:
         return any(use.matches(glob) for use in self.uses)
@@ -73,6 +81,7 @@ def select(
             raise unknown("layer", glob, dict.fromkeys(names))
     settings = layers.items() if isinstance(layers, Mapping) else ()
     patterns = {glob: _own_pattern(glob, own, pattern) for glob, own in settings}
+    for_embeddings = {g for g in wanted if all(c.is_embedding for c in candidates if c.matches(g))}
     for candidate in candidates:
         matching = [glob for glob in wanted if candidate.matches(glob)]
         if any(candidate.matches(glob) for glob in unwanted):
@@ -80,8 +89,10 @@ def select(
         elif wanted and not matching:
             candidate.skipped = "not selected"
         else:
-            candidate.pattern = patterns[matching[-1]] if patterns else pattern
-            _examine(candidate, matching)
+            if patterns:
+                candidate.pattern, candidate.own_sparsity = patterns[matching[-1]]
+            named = any(use.is_called(glob) for use in candidate.uses for glob in matching)
+            _examine(candidate, named or not for_embeddings.isdisjoint(matching))
     return candidates
 
 
@@ -110,30 +121,53 @@ def _globs(argument: str, given: Globs | LayerSettings) -> list[str]:
     return globs
 
 
-def _own_pattern(glob: str, settings: Any, default: Pattern) -> Pattern:
+def _own_pattern(glob: str, settings: Any, default: Pattern) -> tuple[Pattern, bool]:
+    """The pattern of the layers under `glob`, and whether its sparsity is their own."""
+    if settings is None:
+        return default, False
     if not isinstance(settings, Mapping):
-        return default if settings is None else parse_pattern(settings)
+        settings = {"sparsity" if isinstance(settings, numbers.Real) else "pattern": settings}
     for key in settings:
-        require_choice(f"setting for layers[{glob!r}]", key, ["pattern", "sparsity"])
-    return parse_pattern(settings.get("pattern", default), settings.get("sparsity"))
+        require_choice(f"setting for layers[{glob!r}]", key, ["pattern", "sparsity", "algorithm"])
+    spelling, sparsity = settings.get("pattern"), settings.get("sparsity")
+    algorithm = settings.get("algorithm")
+    if spelling is None:
+        spelling = default.at(None) if is_adjustable(default) else default
+    elif isinstance(spelling, str) and spelling.lower().endswith("t"):
+        algorithm = algorithm or getattr(default, "algorithm", None)
+    pattern = parse_pattern(spelling, sparsity, algorithm)
+    if is_adjustable(pattern) and pattern.sparsity is None and is_adjustable(default):
+        return pattern.at(default.sparsity), False
+    return pattern, True
 
 
-def _examine(candidate: Candidate, globs: list[str]) -> None:
+def _examine(candidate: Candidate, named: bool) -> None:
     """Gives a selected weight its layout, or the reason that it is skipped."""
-    known = {use.name: layouts(use.module).get(use.attribute) for use in candidate.uses}
+    uses = candidate.uses
+    known = {use.name: registry.layouts(use.module, named).get(use.attribute) for use in uses}
     layout = next(filter(None, known.values()), None)
-    strangers = [name for name, own in known.items() if own is None]
-    named = any(use.is_called(glob) for use in candidate.uses for glob in globs)
-    if layout is None:
-        use = candidate.uses[0]
-        candidate.skipped = f"no rule to prune {type(use.module).__name__}.{use.attribute}"
-    elif any(isinstance(use.module, SemiSparseLinear) for use in candidate.uses):
+    if layout is None and candidate.is_embedding:
+        candidate.skipped = "an embedding; name it in `layers` to prune it"
+    elif layout is None:
+        kind = f"{type(uses[0].module).__name__}.{uses[0].attribute}"
+        candidate.skipped = f"no rule to prune {kind}; see wb.add_supported_layer"
+    elif any(isinstance(use.module, SemiSparseLinear) for use in uses):
         candidate.skipped = "a SemiSparseLinear prunes itself at run time"
-    elif strangers and not named:
+    elif not (named or all(known.values())):
         candidate.skipped = f"tied: {' = '.join(known)}; name it in `layers` to prune them all"
     elif not candidate.parameter.is_floating_point():
         candidate.skipped = f"it holds {candidate.parameter.dtype}"
     else:
-        shape = layout(torch.empty(candidate.parameter.shape, device="meta")).shape
-        reason = candidate.pattern.objection(*shape[-2:]) if shape.numel() else "it is empty"
+        entries = filter(None, (registry.added(use.module) for use in uses))
+        candidate.pruning_func = next(filter(None, (entry.pruning_func for entry in entries)), None)
+        reason = _objection(candidate, layout)
         candidate.layout, candidate.skipped, candidate.unfit = layout, reason, bool(reason)
+
+
+def _objection(candidate: Candidate, layout: registry.Layout) -> str | None:
+    shape = layout(torch.empty(candidate.parameter.shape, device="meta")).shape
+    if not shape.numel():
+        return "it is empty"
+    if any(isinstance(u.module, registry.EMBEDDINGS) and u.module.sparse for u in candidate.uses):
+        return "its gradient is a sparse tensor; build the embedding with sparse=False"
+    return None if candidate.pruning_func else candidate.pattern.objection(*shape[-2:])

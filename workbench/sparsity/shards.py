@@ -1,12 +1,12 @@
 """Moves between a parameter that `fully_shard` has split and the part that this rank holds.
 
-All of it is the identity on an ordinary parameter.
+In a single process, all of it is the identity.
 """
 
 import sys
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, distributed
 
 
 def _dtensors() -> Any:
@@ -39,3 +39,12 @@ def split(whole: Tensor, like: Any) -> Tensor:
         return whole
     distribute = _dtensors().distribute_tensor
     return local(distribute(whole, like.device_mesh, like.placements, src_data_rank=None))
+
+
+def averaged(gradient: Tensor, like: Any) -> Tensor:
+    """The mean over the ranks of a gradient that was taken aside before DDP could reduce it."""
+    if distributed.is_available() and distributed.is_initialized() and not is_sharded(like):
+        gradient = gradient.contiguous()
+        distributed.all_reduce(gradient)
+        gradient /= distributed.get_world_size()
+    return gradient

@@ -1,7 +1,8 @@
 """The object that `wb.sparsify` returns."""
 
+import dataclasses
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from workbench._errors import InputError
-from workbench.sparsity import placement, shards, statistics, watch
+from workbench._errors import InputError, name_of
+from workbench.sparsity import convert, placement, saved, shards, statistics, watch
 from workbench.sparsity.driver import Driver
 from workbench.sparsity.hooks import LoadHook, hook_optimizer
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.report import LayerReport, Report
+from workbench.sparsity.schedules import Schedule
 from workbench.sparsity.selection import Candidate
 
 STATE_FORMAT = 1
@@ -28,20 +30,23 @@ class Sparsifier:
 
     def __init__(
         self,
-        model: nn.Module,
+        schedule: Schedule,
         candidates: Sequence[Candidate],
         drivers: Sequence[Driver],
         optimizers: Sequence[Optimizer],
     ) -> None:
-        self._model, self._candidates, self._drivers = model, candidates, drivers
+        self._schedule, self._candidates, self._drivers = schedule, candidates, drivers
+        self._context = drivers[0].layers[0].context
         self._method, self._backend = drivers[0].method, drivers[0].backend
         driven = {layer.name: layer for driver in drivers for layer in driver.layers}
         self._layers = {c.name: driven[c.name] for c in candidates if c.name in driven}
+        self._statistics = statistics.Statistics(list(self._layers.values()))
         self._handles: list[RemovableHandle] = []
         self._active = True
         if self._method._prunes:
-            for layer in self._layers.values():
-                self._hook_layer(layer)
+            for driver in drivers:
+                for layer in driver.layers:
+                    self._hook_layer(driver, layer)
         for optimizer, driver in zip(optimizers, drivers, strict=False):
             self._handles += hook_optimizer(optimizer, driver)
         watch.add(self, optimizers if self._method._prunes else [])
@@ -65,30 +70,56 @@ class Sparsifier:
     def stats(self) -> dict[str, float]:
         """Mask statistics over the selected layers, as `mask/...` and `layer/<name>/...`."""
         self._probe()
-        return statistics.summarise(list(self._layers.values()))
+        return self._statistics.take()
+
+    def rate_clock(self, step: int) -> tuple[int, int]:
+        """For a learning-rate schedule: the steps taken in the present round, and its length.
+
+        `asp` and `imp` repeat the rate's schedule in each round. For the rest, the run is one
+        round.
+        """
+        if (timeline := self._context.timeline).total is None:
+            raise InputError("rate_clock needs the run's length: give wb.sparsify total_steps.")
+        return self._method._rate_clock(timeline, step, timeline.total)
 
     def state_dict(self) -> dict[str, Any]:
         """What an exact resume needs, beside the model's and the optimizer's own state."""
         layers = {name: layer.state_dict() for name, layer in self._settled().items()}
-        return {"format": STATE_FORMAT, "method": self._method.name, "layers": layers}
+        shared = saved.copied(self._context.state)
+        return {
+            "format": STATE_FORMAT,
+            "method": self._method.name,
+            "layers": layers,
+            "shared": shared,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Leaves the weights alone: load the model's state too, before or after."""
         self._check_state(state)
         for name, layer in self._settled().items():
             layer.load_state_dict(state["layers"][name])
-            placement.install(layer, self._backend if self._active else None)
+        self._context.state = saved.copied(state.get("shared", {}))
+        for driver in self._drivers if self._active else ():
+            driver.resume()
 
-    def finalize(self) -> nn.Module:
-        """Removes every hook, and returns the model: stock modules with the effective weights."""
+    def finalize(self, mapping: convert.Conversions | None = None) -> nn.Module:
+        """Removes every hook, and returns the model: stock modules with the effective weights.
+
+        `mapping` replaces pruned layers with `to.from_dense(layer)`. Its keys are classes, or globs
+        on module names, and each value is a class `to`.
+        """
+        conversions = convert.plan(list(self._layers.values()), {} if mapping is None else mapping)
         if self._active:
             for layer in self._settled().values():
+                if layer.sparse:
+                    self._method._finalize(layer)
+                layer.gradient.wanted, layer.leak = False, self._method._leaks(layer)
                 placement.install(layer, None)
             for handle in self._handles:
                 handle.remove()
             watch.remove(self)
             self._active = False
-        return self._model
+        return convert.carry_out(self._context.model, conversions)
 
     def __repr__(self) -> str:
         return (
@@ -106,7 +137,12 @@ class Sparsifier:
         """Notes the mask that each dense layer would get now."""
         for layer in self._settled().values():
             if not layer.sparse:
-                layer.set_mask(layer.best_mask())
+                layer.set_mask(layer.best_mask(), for_real=not self._method._prunes)
+
+    def _hold_target(self) -> None:
+        """From now on, every step is one at the target sparsity, whatever the schedule was."""
+        timeline = self._context.timeline
+        self._context.timeline = dataclasses.replace(timeline, end=None, curve=None)
 
     def _count_skipped_steps(self) -> None:
         """Lets the schedule advance on a step that GradScaler skips, and so spares the hooks their
@@ -114,34 +150,38 @@ class Sparsifier:
         for driver in self._drivers:
             driver.counts_skipped_steps = True
 
-    def _hook_layer(self, layer: Layer) -> None:
+    def _hook_layer(self, driver: Driver, layer: Layer) -> None:
         # Through this hook the model keeps us alive.
-        notice = LoadHook(lambda: self._layers[layer.name].notice_load())
+        notice = LoadHook(lambda: driver.notice_load(self._layers[layer.name]))
         self._handles += [
             use.module.register_load_state_dict_post_hook(notice) for use in layer.uses
         ]
-        if not self._method._straight_through:
-            mask_gradient = weakref.WeakMethod(layer.mask_gradient)
-            parameter, trainable = layer.parameter, layer.parameter.requires_grad
-            parameter.requires_grad_(True)  # a frozen one takes no hook, yet may be thawed later
-            self._handles.append(
-                parameter.register_post_accumulate_grad_hook(
-                    lambda _: work() if (work := mask_gradient()) else None
-                )
-            )
-            parameter.requires_grad_(trainable)
+        if self._method.straight_through:
+            return
+        parameter, trainable = layer.parameter, layer.parameter.requires_grad
+        parameter.requires_grad_(True)  # a frozen one takes no hook, yet may be thawed later
+        after = _weakly(layer.gradient.after_backward)
+        self._handles.append(parameter.register_post_accumulate_grad_hook(after))
+        if self._method._moves or self._method._reads_gradient or self._method._needs_optimizer:
+            self._handles.append(parameter.register_hook(_weakly(layer.gradient.before_backward)))
+        parameter.requires_grad_(trainable)
 
     def _record(self, candidate: Candidate) -> LayerReport:
         weight = shards.gather(shards.local(candidate.parameter), candidate.parameter)
-        sparsity = statistics.divide(statistics.zeros(weight))
+        sparsity = statistics.sparsity(weight)
         if candidate.skipped or not self._method._prunes:
             return LayerReport("dense", placement.STOCK, sparsity, candidate.skipped)
         layer = self._layers[candidate.name]
         where = placement.observed(layer, self._backend)
-        note = where.note
+        notes = [where.note]
         if not layer.sparse:
-            note = f"on stock torch in its {self._drivers[0].timeline.phase(layer.step)}"
-        return LayerReport(str(layer.pattern), where.backend, sparsity, note=note)
+            notes = [f"on stock torch in its {self._context.timeline.dense_phase(layer.step)}"]
+        if layer.pruning_func is not None:
+            notes.append(f"pruned by {name_of(layer.pruning_func)}")
+        if self._method._changes_backward(layer) and placement.without_backward_rule(layer):
+            notes.append("exact backward pass")
+        note = "; ".join(filter(None, notes)) or None
+        return LayerReport(str(layer.target), where.backend, sparsity, note=note)
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"format", "method", "layers"} <= set(state):
@@ -158,8 +198,14 @@ class Sparsifier:
         if odd := sorted(set(state["layers"]) ^ set(self._layers)):
             raise InputError(f"the state and this Sparsifier differ in layers: {', '.join(odd)}.")
         for name, layer in self._layers.items():
-            saved = state["layers"][name]
-            theirs = saved["pattern"], tuple(saved["mask"].shape)
-            ours = str(layer.pattern), tuple(layer.parameter.shape)
+            own = state["layers"][name]
+            theirs = own["pattern"], tuple(own["mask"].shape)
+            ours = str(layer.target), tuple(layer.parameter.shape)
             if theirs != ours:
                 raise InputError(f"{name} has pattern and shape {ours}, but {theirs} in the state.")
+
+
+def _weakly(work: Callable[[], None]) -> Callable[[Tensor], None]:
+    """A tensor's hook, which the garbage collector cannot see through."""
+    reference = weakref.WeakMethod(work)
+    return lambda _: alive() if (alive := reference()) else None

@@ -1,6 +1,7 @@
 """`wb.sparsify`: checks everything first, and only then touches the model."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ from torch.optim import Optimizer
 
 from workbench import backends
 from workbench._errors import InputError, require_choice, require_int, require_type, warn
-from workbench.patterns import Pattern, parse_pattern
-from workbench.sparsity import placement, watch
+from workbench.patterns import _parse, parse_pattern
+from workbench.patterns._protocol import is_adjustable
+from workbench.sparsity import methods, placement, refusals, schedules, statistics, watch
+from workbench.sparsity.allocation import allocate
+from workbench.sparsity.calibration import Calibration, LossFn
+from workbench.sparsity.context import Context
 from workbench.sparsity.driver import Driver
 from workbench.sparsity.layer import Layer
-from workbench.sparsity.methods import Method, make_method
-from workbench.sparsity.schedules import Constant, make_schedule
+from workbench.sparsity.proposals import obeys
 from workbench.sparsity.selection import Candidate, Globs, LayerSettings, select
 from workbench.sparsity.sparsifier import Sparsifier
 
@@ -22,62 +26,72 @@ from workbench.sparsity.sparsifier import Sparsifier
 def sparsify(
     model: nn.Module,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
-    method: str | Method = "magnitude",
-    pattern: str | Pattern = "2:4",
+    method: methods.Spelling = "magnitude",
+    pattern: _parse.Spelling = "2:4",
     sparsity: float | None = None,
-    schedule: str | Mapping[str, Any] | Constant | None = None,
+    schedule: schedules.Spelling = None,
     allocation: str = "uniform",
     total_steps: int | None = None,
     layers: Globs | LayerSettings = None,
     exclude: Globs = None,
     masks: Mapping[str, Tensor] | None = None,
     calibration: Iterable[Any] | None = None,
-    loss_fn: Callable[[nn.Module, Any], Tensor] | None = None,
+    loss_fn: LossFn | None = None,
     permute: bool = False,
     example_inputs: Any = None,
     backend: str = "auto",
     seed: int = 0,
+    algorithm: str | None = None,
 ) -> Sparsifier:
     """Makes `model` sparse in place, and keeps it so as `optimizer` steps. See docs/library.md.
 
     `layers` and `exclude` are globs on module or parameter names, and `layers` may map a glob to
-    its own pattern. `masks` are the masks to start from. With no optimizer, it prunes once.
-    `calibration`, `loss_fn` and `seed` are for methods that look at data or draw at random; none of
-    the present ones does. A second call on the same weights replaces the first.
+    its own settings. `masks` are the masks to start from. With no optimizer, it prunes once.
+    `calibration` holds batches for `loss_fn(model, batch)`, for the methods that look at data.
+    A second call on the same weights replaces the first.
     """
     require_type("model", model, nn.Module, "a torch.nn.Module")
     optimizers = _optimizers(optimizer)
-    method = make_method(method)
-    require_choice("allocation", allocation, ["uniform"])
+    method = methods.make_method(method)
+    schedule = schedules.make_schedule(schedule, method.default_schedule())
     require_int("seed", seed, least=0)
     backends.check_name(backend)
     if permute:
         raise InputError("permute=True: this version has no channel permutation.")
     if total_steps is not None:
         require_int("total_steps", total_steps)
-    timeline = make_schedule(schedule)._timeline(total_steps)
-    if not optimizers and method._straight_through:
-        raise InputError(
-            f"method {method.name!r} works in optimizer.step(), so it needs the optimizer. "
-            "To prune once, use method='magnitude'."
-        )
-    if not optimizers and (timeline.start or timeline.end):
-        raise InputError("a schedule counts optimizer steps, so it needs the optimizer.")
+    if not optimizers:
+        refusals.check_one_shot(method, schedule)
 
-    candidates = select(model, parse_pattern(pattern, sparsity), layers, exclude)
-    chosen = [
-        Layer(candidate, backends.resolve(backend, candidate.parameter.device))
-        for candidate in candidates
-        if not candidate.skipped
-    ]
-    if not chosen:
+    candidates = select(model, parse_pattern(pattern, sparsity, algorithm), layers, exclude)
+    selected = [candidate for candidate in candidates if not candidate.skipped]
+    if not selected:
         reasons = "; ".join(f"{c.name} ({c.skipped})" for c in candidates[:8])
         raise InputError(f"there is no layer to prune: {reasons or 'the model has no weights'}.")
-    given = _checked_masks(masks or {}, chosen, method)
+    chosen = [Layer(c, backends.resolve(backend, c.parameter.device)) for c in selected]
+    given = _checked_masks({} if masks is None else masks, chosen, method)
+    refusals.check_patterns(method, schedule, chosen)
+    pooled = [x for x, c in zip(chosen, selected, strict=True) if not c.own_sparsity]
+    allocate(allocation, pooled)
+
+    timeline = refusals.timeline(method, schedule, total_steps, chosen)
+    data = Calibration(model, calibration, loss_fn, example_inputs, seed)
+    context = Context(model, timeline, data, seed)
     shares = _share_out(chosen, optimizers)
-    drivers = [Driver(share, method, timeline, backend, given) for _, share in shares]
-    _start(drivers, candidates)
-    return Sparsifier(model, candidates, drivers, [o for o, _ in shares if o is not None])
+    for own, share in shares:
+        for layer in share:
+            layer.context = context
+            if own is not None:
+                layer.optimizer = weakref.ref(own)
+    refusals.check_timeline(method, timeline, chosen, bool(optimizers))
+    method._check(chosen)
+
+    joint = method._joint or allocation == "global"
+    drivers = [Driver(own, chosen if joint else own, method, backend, given) for _, own in shares]
+    _start(drivers[:1] if joint else drivers, candidates, given)
+    for driver in drivers:
+        driver.resume()
+    return Sparsifier(schedule, candidates, drivers, [o for o, _ in shares if o is not None])
 
 
 def _optimizers(given: Any) -> list[Optimizer]:
@@ -114,8 +128,9 @@ def _share_out(
 
 
 def _checked_masks(
-    masks: Mapping[str, Tensor], layers: list[Layer], method: Method
+    masks: Mapping[str, Tensor], layers: list[Layer], method: methods.Method
 ) -> dict[str, Tensor]:
+    """A layer whose pattern has no sparsity yet takes its mask's."""
     require_type("masks", masks, Mapping, "a mapping from parameter name to mask")
     if masks and not method._prunes:
         raise InputError(f"method {method.name!r} takes no masks. To hold them, use 'magnitude'.")
@@ -127,32 +142,35 @@ def _checked_masks(
         shape, expected = tuple(checked[name].shape), tuple(layer.parameter.shape)
         if shape != expected:
             raise InputError(f"masks[{name!r}] has shape {shape}, and the weight {expected}.")
-        if not layer.pattern.holds(layer.layout(checked[name])):
+        if not obeys(layer, layer.layout(checked[name])):
             raise InputError(f"masks[{name!r}] does not obey pattern '{layer.pattern}'.")
+        if is_adjustable(layer.target) and layer.target.sparsity is None:
+            layer.target = layer.pattern = layer.target.at(statistics.sparsity(checked[name]))
     return checked
 
 
-def _start(drivers: list[Driver], candidates: list[Candidate]) -> None:
+def _start(drivers: list[Driver], candidates: list[Candidate], given: dict[str, Tensor]) -> None:
     """Takes over from any earlier call on these weights, and prunes what is due now."""
-    layers = {id(layer.parameter): layer for driver in drivers for layer in driver.layers}
+    method = drivers[0].method
+    layers = {id(layer.parameter): layer for driver in drivers for layer in driver.peers}
     earlier = watch.holding(layer.parameter for layer in layers.values())
     held = [old for sparsifier in earlier for old in sparsifier._settled().values()]
-    inherited = [old for old in held if id(old.parameter) in layers]
-    # Choosing can still fail, in a user's score, so it reads the earlier latents where they lie.
-    for old in inherited:
-        layers[id(old.parameter)].latent, layers[id(old.parameter)].mask = old.latent, old.mask
-    first = [(d, x, d.first_mask(x)) for d in drivers for x in d.layers if d.due_sparse(x)]
+    inherited = {old: layers[id(old.parameter)] for old in held if id(old.parameter) in layers}
+    # Choosing can still fail, so it reads the earlier latent weights where they lie.
+    for old, new in inherited.items():
+        new.latent, new.written, new.mask = old.latent, old.written, old.mask
+    first = [driver.first_proposals() for driver in drivers]
 
-    if dropped := [old.name for old in held if old.sparse and id(old.parameter) not in layers]:
+    if dropped := [old.name for old in held if old.sparse and old not in inherited]:
         warn(f"this call replaces an earlier one, and no longer holds {', '.join(dropped)}.")
-    for candidate in candidates:
-        if candidate.unfit and drivers[0].method._prunes:
-            shape = tuple(candidate.parameter.shape)
-            warn(f"{candidate.name}, of shape {shape}, stays dense: {candidate.skipped}.")
+    if method._prunes:
+        refusals.warn_of_surprises(method, candidates, list(layers.values()), given)
     for sparsifier in earlier:
         sparsifier.finalize()
+    for old, new in inherited.items():
+        old.release()
+        new.latent = new.written = None
     for layer in layers.values():
-        layer.release()
         placement.install(layer, None)  # it may be a deep copy of an accelerated layer
-    for driver, layer, mask in first:
-        driver.begin(layer, mask)
+    for driver, proposals in zip(drivers, first, strict=True):
+        driver.start(proposals)

@@ -1,52 +1,144 @@
-"""Mask statistics. Each is a ratio of two sums, so the model's is the ratio of their totals."""
+"""Mask statistics. docs/runs.md defines them. A share is a ratio of two sums, so the model's is the
+ratio of their totals."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from workbench.backends.census import Census
+from workbench.patterns import NM, VNM
+from workbench.sparsity import connectivity, products, shards
 from workbench.sparsity.layer import Layer
+from workbench.sparsity.registry import layouts
 
 Ratio = tuple[float, float]
 
-
-def zeros(weight: Tensor) -> Ratio:
-    return weight.numel() - int(torch.count_nonzero(weight)), weight.numel()
-
-
-def divide(ratio: Ratio, if_empty: float = 0.0) -> float:
-    return ratio[0] / ratio[1] if ratio[1] else if_empty
+_WHOLE_IF_EMPTY = ("kept_magnitude", "kept_energy", "first_overlap")
+_USUAL_WIDTH, _WIDEST, _MOST_BINS = 4, 16, 70  # 4:8 has 70 masks
 
 
-def kept(layer: Layer) -> dict[str, Ratio]:
+def sparsity(weight: Tensor) -> float:
+    size = weight.numel()
+    return (size - int(torch.count_nonzero(weight))) / size if size else 0.0
+
+
+def kept(census: Census) -> dict[str, Ratio]:
     """How much of the dense weight the mask keeps."""
-    magnitude = layer.whole(layer.dense()).float().abs_()
-    inside = magnitude.masked_fill(~layer.whole(layer.mask), 0)
+    totals = census.totals
     return {
-        "kept_magnitude": (float(inside.sum()), float(magnitude.sum())),
-        "kept_energy": (float(inside.square_().sum()), float(magnitude.square_().sum())),
+        "kept_magnitude": (totals.magnitude_inside, totals.magnitude),
+        "kept_energy": (totals.energy_inside, totals.energy),
     }
 
 
-def summarise(layers: Sequence[Layer]) -> dict[str, float]:
-    each = {layer.name: _ratios(layer) for layer in layers}
-    statistics = {}
-    for key in ("sparsity", "flip_rate", "kept_magnitude", "kept_energy"):
-        if_empty = float(key.startswith("kept"))
-        parts, wholes = zip(*(ratios[key] for ratios in each.values()), strict=True)
-        statistics[f"mask/{key}"] = divide((sum(parts), sum(wholes)), if_empty)
-        for name, ratios in each.items():
-            statistics[f"layer/{name}/{key}"] = divide(ratios[key], if_empty)
-    statistics["mask/flip_interval"] = float(max(layer.flip_interval for layer in layers))
-    return statistics
+class _Figures(NamedTuple):
+    shares: dict[str, Ratio]
+    counts: dict[str, float]
+    groups: Mapping[str, int]
 
 
-def _ratios(layer: Layer) -> dict[str, Ratio]:
-    flips = 0
-    if layer.previous_mask is not None:
-        flips = int(torch.count_nonzero(layer.whole(layer.mask ^ layer.previous_mask)))
-    return {
-        "sparsity": zeros(layer.whole(layer.weight)),
-        "flip_rate": (flips, layer.parameter.numel()),
-        **(layer.kept_when_pruned or kept(layer)),
+class Statistics:
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._layers = layers
+
+    def take(self) -> dict[str, float]:
+        censuses = {layer: layer.census(_group_width(layer)) for layer in self._layers}
+        reached = self._reach(censuses)
+        each = {x.name: self._figures(x, census, reached.get(x)) for x, census in censuses.items()}
+        statistics = _named("mask", _total(list(each.values())))
+        statistics["mask/flip_interval"] = float(max(x.flip_interval for x in self._layers))
+        for name, figures in each.items():
+            statistics |= _named(f"layer/{name}", figures)
+        return statistics
+
+    def _figures(self, layer: Layer, census: Census, reach: connectivity.Reach | None) -> _Figures:
+        totals, size = census.totals, layer.parameter.numel()
+        used, dead = reach or (totals.non_zeros, int(torch.count_nonzero(~census.live_outputs)))
+        first = totals.kept if layer.history is None else totals.first
+        shared = totals.kept if layer.history is None else totals.shared
+        dense_flops = 2 * self._multiplications[layer]
+        flops = dense_flops * totals.non_zeros / size
+        soft = layer.written is not None
+        shares = {
+            "sparsity": (size - totals.non_zeros, size),
+            "effective_sparsity": (size - used, size),
+            "flip_rate": (totals.flips, size),
+            "first_overlap": (shared, first + totals.kept - shared),
+            "ever_active": (totals.ever, size),
+            **(layer.kept_when_pruned or kept(layer.census(of_dense=True) if soft else census)),
+            "theoretical_flops_share": (flops, dense_flops),
+        }
+        counts = {
+            "dead_neurons": dead,
+            "collapsed_layers": not totals.non_zeros,
+            "theoretical_flops": flops,
+        }
+        return _Figures(shares, counts, _histogram(census.groups))
+
+    @functools.cached_property
+    def _multiplications(self) -> Mapping[Layer, int]:
+        """With no example to count them on, each weight is taken to be used once."""
+        sharded = any(shards.is_sharded(layer.parameter) for layer in self._layers)
+        if sharded or self._layers[0].context.calibration.example_inputs is None:
+            return {layer: layer.parameter.numel() for layer in self._layers}
+        return products.multiplications(self._layers)
+
+    @functools.cached_property
+    def _links(self) -> connectivity.Links:
+        return connectivity.find_links(self._layers[0].context.model)
+
+    def _reach(self, censuses: Mapping[Layer, Census]) -> dict[Layer, connectivity.Reach]:
+        """Empty while every neuron has weights on both sides, since then every weight is used."""
+        if all(c.live_outputs.all() and c.live_inputs.all() for c in censuses.values()):
+            return {}
+        found = connectivity.reach(self._links, _present)
+        alone = (layer for layer in self._layers if len(layer.uses) == 1)
+        return {x: found[x.uses[0].module] for x in alone if x.uses[0].module in found}
+
+
+def _present(module: nn.Module) -> Tensor:
+    weight: Any = module.weight
+    return layouts(module)["weight"](shards.gather(shards.local(weight), weight)).bool()
+
+
+def _group_width(layer: Layer) -> int:
+    """M, if that gives a histogram that can be read."""
+    pattern = layer.pattern
+    if isinstance(pattern, NM | VNM) and pattern.m <= _WIDEST and layer.legal:
+        return pattern.m if math.comb(pattern.m, pattern.n) <= _MOST_BINS else _USUAL_WIDTH
+    return _USUAL_WIDTH
+
+
+def _histogram(groups: Tensor) -> dict[str, int]:
+    width, codes = len(groups).bit_length() - 1, groups.nonzero().flatten()
+    pairs = zip(codes.tolist(), groups[codes].tolist(), strict=True)
+    return {f"{code:0{width}b}": count for code, count in pairs}
+
+
+def _total(each: Sequence[_Figures]) -> _Figures:
+    shares = {
+        key: (sum(f.shares[key][0] for f in each), sum(f.shares[key][1] for f in each))
+        for key in each[0].shares
     }
+    counts = {key: sum(f.counts[key] for f in each) for key in each[0].counts}
+    groups = Counter[str]()
+    for figures in each:
+        groups.update(figures.groups)
+    return _Figures(shares, counts, groups)
+
+
+def _named(prefix: str, figures: _Figures) -> dict[str, float]:
+    values = {
+        key: part / whole if whole else float(key in _WHOLE_IF_EMPTY)
+        for key, (part, whole) in figures.shares.items()
+    }
+    values |= {key: float(count) for key, count in figures.counts.items()}
+    total = sum(figures.groups.values())
+    groups = {f"groups/{bits}": count / total for bits, count in sorted(figures.groups.items())}
+    values["group_entropy"] = float(sum(share * math.log2(1 / share) for share in groups.values()))
+    return {f"{prefix}/{key}": value for key, value in (values | groups).items()}

@@ -87,7 +87,9 @@ class RunDirectory:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         with (self.path / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
-        self.update(step=step, metrics={**self.summary["metrics"], **metrics})
+        # A histogram is logged whole, without its empty bins.
+        earlier = {key: v for key, v in self.summary["metrics"].items() if "/groups/" not in key}
+        self.update(step=step, metrics={**earlier, **metrics})
 
     def save_masks(self, step: int, masks: Mapping[str, Tensor]) -> None:
         write_snapshot(step_file(self.path / "masks", step, ".safetensors"), masks)

@@ -1,21 +1,20 @@
 """Builds everything that a config describes. Whatever is wrong with it surfaces here."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from hydra.utils import get_object
-from torch import nn
+from torch import Tensor, nn
 
-from workbench._errors import InputError, require_options, require_type
+from workbench._errors import InputError, require_type
 from workbench.data._source import Batch, Source, Split
-from workbench.sparsity.methods import Method, make_method
+from workbench.sparsity import methods
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
+from workbench.training.build import build, build_part, not_a_group
 from workbench.training.hardware import Hardware
 from workbench.training.learner import Learner
-from workbench.training.settings import Settings, about
+from workbench.training.settings import Settings
 from workbench.training.tasks import Classification
 
 
@@ -27,15 +26,16 @@ class Experiment:
         settings: Settings,
         hardware: Hardware,
         model: nn.Module | None = None,
-        method: str | Method | None = None,
+        method: methods.Spelling | None = None,
     ) -> None:
         self.settings, self.hardware = settings, hardware
-        self.method = make_method(_build("method", settings.method) if method is None else method)
-        self.schedule = _build("schedule", settings.schedule)
-        self.lr_factor: Callable[[int, int], float] = _build("lr_schedule", settings.lr_schedule)
-        self.task: Classification = _build("task", settings.task)
+        if method is None:
+            method = build("method", settings.method, may_be_function=True)
+        self.method = methods.make_method(method)
+        self.lr_factor: Callable[[int, int], float] = build("lr_schedule", settings.lr_schedule)
+        self.task: Classification = build("task", settings.task)
         require_type("task", self.task, Classification, "one of workbench.tasks")
-        self.data: Source = _build("data", settings.data)
+        self.data: Source = build("data", settings.data)
         if self.task.name != self.data.task:
             raise InputError(
                 f"task {self.task.name!r} does not suit {type(self.data).__name__}. "
@@ -43,28 +43,37 @@ class Experiment:
             )
         torch.manual_seed(settings.seed)
         if model is None:
-            model = _build("model", settings.model, self.data.sizes)
+            model = build("model", settings.model, self.data.sizes)
         require_type("model", model, nn.Module, "a torch.nn.Module")
         self._try_batch(model.to(hardware.device))
         self.learner = self.learner_for(model.train())
-        self.sparsifier = self.sparsify(self.learner, self.schedule)
+        self.sparsifier = self._sparsify()
 
     def learner_for(self, model: nn.Module) -> Learner:
-        optimizer = _build("optimizer", self.settings.optimizer, {"params": model.parameters()})
+        optimizer = build("optimizer", self.settings.optimizer, {"params": model.parameters()})
         return Learner(model, optimizer, self.task, self.settings.trainer.clip_norm, self.hardware)
 
-    def sparsify(self, learner: Learner, schedule: Any) -> Sparsifier:
-        settings = self.settings
+    def _sparsify(self) -> Sparsifier:
+        settings, learner = self.settings, self.learner
+        if not isinstance(settings.schedule, Mapping):
+            raise not_a_group("schedule", settings.schedule)
+        count = settings.trainer.calibration_batches
+        example, _ = next(self.hardware.feed([self.data.training_batch(0, 1, 0)]))
         sparsifier = sparsify(
             learner.model,
             learner.optimizer,
             method=self.method,
-            pattern=settings.pattern,
+            pattern=build_part("pattern", settings.pattern),
+            algorithm=settings.algorithm,
             sparsity=settings.sparsity,
-            schedule=schedule,
+            schedule=build_part("schedule", settings.schedule),
+            allocation=settings.allocation,
             total_steps=settings.trainer.steps,
-            layers=settings.layers,
+            layers=build_part("layers", settings.layers),
             exclude=_excluded(settings, learner.model),
+            calibration=self._batches(count, settings.seed + 1) if count else None,
+            loss_fn=self._loss,
+            example_inputs=example,
             backend=settings.backend,
             seed=settings.seed,
         )
@@ -72,11 +81,14 @@ class Experiment:
         return sparsifier
 
     def training_batches(self) -> Iterator[Batch]:
-        trainer, seed = self.settings.trainer, self.settings.seed
-        steps = range(trainer.steps)
-        return self.hardware.feed(
-            self.data.training_batch(s, trainer.batch_size, seed) for s in steps
-        )
+        return self._batches(self.settings.trainer.steps, self.settings.seed)
+
+    def _batches(self, count: int, seed: int) -> Iterator[Batch]:
+        size = self.settings.trainer.batch_size
+        return self.hardware.feed(self.data.training_batch(s, size, seed) for s in range(count))
+
+    def _loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self.task._measure(model, batch)[0]
 
     def batches(self, split: Split) -> Iterator[Batch]:
         return self.hardware.feed(self.data.batches(split, self.settings.trainer.batch_size))
@@ -98,38 +110,3 @@ def _excluded(settings: Settings, model: nn.Module) -> Any:
         return settings.exclude
     has_head = isinstance(getattr(model, "head", None), nn.Module)
     return "head" if has_head and settings.layers is None else None
-
-
-def _build(group: str, node: Any, offered: Mapping[str, Any] | None = None) -> Any:
-    """Calls the group's `_target_` with its keys, and with what it takes of `offered`."""
-    if not isinstance(node, Mapping) or "_target_" not in node:
-        raise InputError(
-            f"{group} is a config group and cannot be set to {node!r}. In an experiment file, "
-            f"choose one under `defaults:`, as `- override /{group}: NAME`."
-        )
-    options = {key: value for key, value in node.items() if key != "_target_"}
-    try:
-        target = get_object(node["_target_"])
-        parameters = inspect.signature(target).parameters
-    except (ImportError, ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"{group}._target_: cannot load {node['_target_']!r}. {error}") from None
-    require_options(target, options, f"{group}.")
-    options = {key: value for key, value in (offered or {}).items() if key in parameters} | options
-    for name, p in parameters.items():
-        if (
-            p.default is p.empty
-            and name not in options
-            and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        ):
-            raise InputError(
-                f"{group} {target.__name__} needs {name}, which neither the config nor the data "
-                f"gives. Choose a {group} that suits the data, or set +{group}.{name}=..."
-            )
-    with about(group):
-        try:
-            return target(**options)
-        except InputError:
-            raise
-        except (ValueError, TypeError, IndexError, RuntimeError) as error:  # torch's own checks
-            shown = {key: value for key, value in node.items() if key != "_target_"}
-            raise InputError(f"{target.__name__} refused {shown}: {error}") from error

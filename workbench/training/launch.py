@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from workbench._errors import InputError, require_type
-from workbench.sparsity.methods import Method
+from workbench.sparsity import methods
 from workbench.tracking.directory import RunDirectory, claim, require_free
 from workbench.tracking.run import Run
 from workbench.tracking.wandb_mirror import WandbMirror
+from workbench.training.build import describe
 from workbench.training.closing_table import closing_table
 from workbench.training.config import compose_job, expand, parse_request
 from workbench.training.experiment import Experiment
@@ -21,7 +22,7 @@ from workbench.training.settings import Settings, about, read_settings
 
 
 def train(
-    *overrides: str, model: nn.Module | None = None, method: str | Method | None = None
+    *overrides: str, model: nn.Module | None = None, method: methods.Spelling | None = None
 ) -> Run:
     """Trains as `python -m workbench.run OVERRIDES...` does, and returns the Run.
 
@@ -38,16 +39,18 @@ def train(
 
 
 def launch(
-    config: dict[str, Any], model: nn.Module | None = None, method: str | Method | None = None
+    config: dict[str, Any], model: nn.Module | None = None, method: methods.Spelling | None = None
 ) -> Run:
-    with _prepared(config, model, method) as experiment:
+    with prepared(config, model, method) as experiment:
         settings = experiment.settings
         path = claim(settings.out, settings.name)
         config = {**config, "out": str(path)}
         if model is not None:
             config["model"] = {"given_in_python": type(model).__qualname__}
         if method is not None:
-            config["method"] = _describe(experiment.method)
+            config["method"] = describe(experiment.method)
+        if "_target_" not in config["schedule"]:  # `auto`, which is the method's own
+            config["schedule"] = describe(experiment.sparsifier._schedule)
         directory = RunDirectory(path, config, experiment.hardware.describe())
         mirror = None
         try:
@@ -72,13 +75,13 @@ def launch(
 
 def check(config: dict[str, Any]) -> None:
     """Raises whatever `launch` would raise before training."""
-    with _prepared(config, None, None):
+    with prepared(config):
         pass
 
 
 @contextlib.contextmanager
-def _prepared(
-    config: dict[str, Any], model: nn.Module | None, method: str | Method | None
+def prepared(
+    config: dict[str, Any], model: nn.Module | None = None, method: methods.Spelling | None = None
 ) -> Iterator[Experiment]:
     settings = read_settings(config)
     if settings.out is not None:
@@ -115,13 +118,3 @@ def _returned_home(model: nn.Module | None) -> Iterator[None]:
     finally:
         if model is not None and home is not None:
             model.to(home)
-
-
-def _describe(method: Method) -> dict[str, Any]:
-    """A method object as a config group. A function among its options is only named."""
-    cls = type(method)
-    module = "workbench.methods" if cls.__module__.startswith("workbench.") else cls.__module__
-    options = {
-        key: repr(value) if callable(value) else value for key, value in vars(method).items()
-    }
-    return {"_target_": f"{module}.{cls.__qualname__}", **options}

@@ -51,8 +51,9 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
                 sparsifier._probe()  # so that a dense layer's flip rate is over one step too
 
             began = hardware.mark()
+            factor = experiment.lr_factor(*sparsifier.rate_clock(step - 1))
             for group, rate in zip(groups, full_rates, strict=True):
-                group["lr"] = rate * experiment.lr_factor(step - 1, trainer.steps)
+                group["lr"] = rate * factor
             batch = next(batches)
             loss, accuracy = learner.backward(batch)
             if not hardware.runs_ahead and not math.isfinite(loss):
@@ -153,7 +154,6 @@ def _conclude(experiment: Experiment, directory: RunDirectory, step: int) -> dic
     """What happens once, after the last step."""
     directory.save_model(experiment.learner.model.state_dict())
     metrics = _evaluate(experiment, "test", step)
-    experiment.sparsifier.finalize()
     if experiment.settings.trainer.compare_dense:
         metrics["speed/vs_dense"] = speed_against_dense(experiment)
     return metrics

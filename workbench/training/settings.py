@@ -12,7 +12,7 @@ from workbench._errors import (
     require_options,
     require_type,
 )
-from workbench.sparsity.schedules import check_duration, to_steps
+from workbench.sparsity.timeline import check_duration, to_steps
 from workbench.tracking.wandb_mirror import WandbSettings
 
 
@@ -21,6 +21,7 @@ class TrainerSettings:
     steps: int
     batch_size: int
     clip_norm: float | None = None
+    calibration_batches: int = 8
     device: str = "cpu"
     precision: str = "fp32"
     threads: int | None = None
@@ -34,6 +35,7 @@ class TrainerSettings:
     def __post_init__(self) -> None:
         require_int("steps", self.steps)
         require_int("batch_size", self.batch_size)
+        require_int("calibration_batches", self.calibration_batches, least=0)
         if self.clip_norm is not None:
             require_number("clip_norm", self.clip_norm, least=1e-12)
         if self.threads is not None:
@@ -64,8 +66,10 @@ class Settings:
     trainer: TrainerSettings
     wandb: WandbSettings
     name: str
-    pattern: str
+    pattern: Any
     sparsity: float | None = None
+    algorithm: str | None = None
+    allocation: str = "uniform"
     layers: Any = None
     exclude: Any = None
     backend: str = "auto"

@@ -1,29 +1,152 @@
-"""What the Sparsifier asks of a method. The underscored hooks are not public yet."""
+"""What the Sparsifier asks of a method. The names with no underscore are public."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from workbench._errors import name_of
+from workbench.nn._backward import BackwardRule
+from workbench.patterns import Pattern
+from workbench.sparsity import allocation
 from workbench.sparsity.layer import Layer
+from workbench.sparsity.schedules import Constant, Schedule
+from workbench.sparsity.timeline import Timeline
+from workbench.sparsity.view import LayerView
 
 
-@dataclass(frozen=True)
+class Reweighted(NamedTuple):
+    """A mask, with new values for the weights that stay."""
+
+    mask: Tensor
+    values: Tensor
+
+
+Chosen = Iterable[tuple[Layer, Tensor | Reweighted | None]]
+
+
 class Method:
-    """A method holds its options and nothing else: all state lives in the Layer."""
+    """Subclass it, and override `scores` or `update`. Keep state in `layer.state`, which is
+    checkpointed, and only options in the method itself."""
 
-    name: ClassVar[str]
-    _prunes: ClassVar[bool] = True
-    # Keep a dense latent weight and give it the whole gradient. Otherwise `.grad` is masked.
-    _straight_through: ClassVar[bool] = False
+    name: Any = "method"
+    """In reports and checkpoints. By default, the name of the class."""
+    straight_through = False
+    """Keep a dense latent weight, and give it the whole gradient. Otherwise `.grad` is zero outside
+    the mask, a pruned weight is lost, and a grown one starts from zero, as its momentum does."""
 
-    def _first_mask(self, layer: Layer) -> Tensor:
-        """The mask with which the sparse phase begins."""
-        return layer.best_mask()
+    def __init_subclass__(cls) -> None:
+        if cls.name in ("method", *(base.__name__ for base in cls.__mro__)):
+            cls.name = cls.__name__
+
+    def default_schedule(self) -> Schedule:
+        return Constant(refresh_every=1)
+
+    def scores(self, layer: LayerView) -> Tensor:
+        """What matters. `allocation="global"` ranks these across the layers."""
+        return layer.weight.abs_()
+
+    def update(self, layer: LayerView) -> Tensor | None:
+        """The first mask, and then the next whenever the schedule refreshes. None keeps the
+        last."""
+        return layer.choose(self.scores(layer))
+
+    def observe(self, layer: LayerView) -> None:
+        """Called after every optimizer step that had a gradient, before any `update`."""
+
+    _prunes = True
+    _moves = True  # it chooses again at each refresh, and not only when the sparsity changes
+    _joint = False  # it looks at the whole model at once
+    _takes_pruning_func = False
+
+    @property
+    def _needs_optimizer(self) -> bool:
+        return self.straight_through
+
+    @property
+    def _reads_gradient(self) -> bool:
+        """Whether `update` may."""
+        return True
+
+    @property
+    def _observes(self) -> bool:
+        return type(self).observe is not Method.observe
+
+    def _objection(self, pattern: Pattern) -> str | None:
+        """What it needs, if it makes no sense under this pattern."""
+        return None
+
+    def _check(self, layers: Sequence[Layer]) -> None:
+        """Refuses whatever else would keep it from working."""
+
+    def _waits(self, layers: Sequence[Layer]) -> bool:
+        """Whether to stay dense, whatever the schedule says."""
+        return False
+
+    def _choose(self, layers: Sequence[Layer]) -> Chosen:
+        """The next masks, as stacks."""
+        self._allocate(layers)
+        return ((layer, self.update(LayerView(layer))) for layer in layers)
+
+    def _allocate(self, layers: Sequence[Layer]) -> None:
+        if ranked := [layer for layer in layers if layer.ranked_globally]:
+            views = map(LayerView, ranked)
+            allocation.share_out(ranked, [view._checked(self.scores(view)) for view in views])
+
+    def _narrowed(self, layer: LayerView, mask: Tensor) -> Tensor:
+        return mask
+
+    def _is_plain_magnitude(self, layer: Layer) -> bool:
+        """Whether `update` and `_effective` come to keeping the largest weights as they are."""
+        return False
+
+    def _effective(self, layer: Layer) -> Tensor | None:
+        """From the dense weight in the parameter. None stands for the masked weight."""
+        return None
+
+    def _leaks(self, layer: Layer) -> str | None:
+        """Why the effective weight is not zero outside the mask, if it is not."""
+        return None
+
+    def _backward_rule(self, layer: Layer) -> BackwardRule | None:
+        return None
+
+    def _changes_backward(self, layer: Layer) -> bool:
+        """Whether there will be a backward rule."""
+        return False
+
+    def _wants_gradient(self, layer: Layer) -> bool:
+        """Whether `_after_step` will read the dense gradient of the coming step."""
+        return False
 
     def _before_step(self, layer: Layer, grad_scale: float) -> None:
         """The gradient is complete, and still multiplied by `grad_scale`."""
+        if layer.sparse:
+            layer.expose()
 
-    def _after_step(self, layer: Layer, refresh: bool) -> None:
-        """Must leave the effective weight in the parameter."""
-        layer.apply_mask()
+    def _after_step(self, layer: Layer) -> None:
+        """The parameter holds the dense weight, just updated."""
+
+    def _after_masks(self, layers: Sequence[Layer], changed: bool) -> None:
+        """At the start and after each step. changed: some mask has come, gone or moved."""
+
+    def _finalize(self, layer: Layer) -> None:
+        """Leaves in a sparse layer's parameter what is to be shipped."""
+
+    def _rate_clock(self, timeline: Timeline, step: int, total_steps: int) -> tuple[int, int]:
+        return step, total_steps
+
+
+@dataclass(frozen=True)
+class FromFunction(Method):
+    """A user's function, as `update`."""
+
+    function: Callable[[LayerView], Tensor | None]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    def update(self, layer: LayerView) -> Tensor | None:
+        return self.function(layer)

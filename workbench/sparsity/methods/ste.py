@@ -3,27 +3,65 @@
 SR-STE adds decay * (pruned weights) to that gradient, which steadies the mask. Zhou et al. 2021.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
 
-from workbench._errors import require_number
+import torch
+from torch import Tensor
+
+from workbench._errors import require_number, require_type
+from workbench.nn._backward import BackwardRule
+from workbench.sparsity import scores
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.methods.method import Method
+from workbench.sparsity.view import LayerView
 
 
 @dataclass(frozen=True)
-class STE(Method):
-    name: ClassVar[str] = "ste"
-    _straight_through: ClassVar[bool] = True
+class WithMVUE(Method):
+    """With `mvue`, the weight gradient is an unbiased estimate from a 2:4 output gradient."""
 
-    def _before_step(self, layer: Layer, grad_scale: float) -> None:
-        layer.restore()
+    mvue: bool = field(default=False, kw_only=True)
 
-    def _after_step(self, layer: Layer, refresh: bool) -> None:
-        if refresh:
-            layer.prune_by_magnitude()
-        else:
-            layer.apply_mask()
+    def __post_init__(self) -> None:
+        require_type("mvue", self.mvue, bool, "true or false")
+
+    def _changes_backward(self, layer: Layer) -> bool:
+        return self.mvue
+
+    def _backward_rule(self, layer: Layer) -> BackwardRule | None:
+        if not self.mvue:
+            return None
+        seed = layer.context.seed_for(f"mvue {layer.name}", layer.step)
+        return BackwardRule(seed=torch.tensor(seed, device="cpu"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class STE(WithMVUE):
+    score: scores.Score = "magnitude"
+
+    name = "ste"
+    straight_through = True
+    _takes_pruning_func = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        scores.check_score("score", self.score)
+
+    def scores(self, layer: LayerView) -> Tensor:
+        """Until there is a gradient, a score that needs one ranks by magnitude."""
+        missing = layer._layer.gradient.dense is None and scores.needs_gradient(self.score)
+        return scores.evaluate("magnitude" if missing else self.score, layer)
+
+    @property
+    def _reads_gradient(self) -> bool:
+        return scores.may_read_gradient(self.score) or self._is_extended
+
+    @property
+    def _is_extended(self) -> bool:
+        return type(self).update is not STE.update or type(self).scores is not STE.scores
+
+    def _is_plain_magnitude(self, layer: Layer) -> bool:
+        return self.score == "magnitude" and not self._is_extended
 
 
 @dataclass(frozen=True)
@@ -32,10 +70,12 @@ class SRSTE(STE):
 
     decay: float = 2e-4
 
-    name: ClassVar[str] = "sr_ste"
+    name = "sr_ste"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_number("decay", self.decay)
 
     def _before_step(self, layer: Layer, grad_scale: float) -> None:
-        layer.restore(self.decay * grad_scale)
+        if layer.sparse:
+            layer.expose(self.decay * grad_scale)

@@ -1,0 +1,3 @@
+_target_: workbench.methods.ACDC
+reset_optimizer: true
+score: magnitude

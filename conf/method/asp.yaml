@@ -1,0 +1,2 @@
+_target_: workbench.methods.ASP
+score: magnitude

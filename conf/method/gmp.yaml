@@ -1,0 +1,2 @@
+_target_: workbench.methods.GMP
+score: magnitude

@@ -1,0 +1,2 @@
+_target_: workbench.methods.GraSP
+temperature: 200.0

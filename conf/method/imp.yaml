@@ -1,0 +1,4 @@
+_target_: workbench.methods.IMP
+rate: 0.2
+rewind: 0
+score: magnitude

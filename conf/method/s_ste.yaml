@@ -1,0 +1,3 @@
+_target_: workbench.methods.SSTE
+mvue: false
+score: magnitude

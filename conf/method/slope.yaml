@@ -1,0 +1,4 @@
+_target_: workbench.methods.SLoPe
+adapter_rank: 0
+adapter_steps: 0.01
+mvue: false

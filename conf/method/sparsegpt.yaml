@@ -1,0 +1,3 @@
+_target_: workbench.methods.SparseGPT
+damping: 0.01
+block_size: 128

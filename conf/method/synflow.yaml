@@ -1,0 +1,2 @@
+_target_: workbench.methods.SynFlow
+rounds: 100

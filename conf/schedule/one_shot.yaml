@@ -1,0 +1,5 @@
+_target_: workbench.schedules.OneShot
+at: 0.5
+warmup: 0
+refresh_every: null
+dense_finish: 0

@@ -1,0 +1,5 @@
+_target_: workbench.schedules.Rounds
+rate: 0.2
+warmup: 0
+refresh_every: null
+dense_finish: 0

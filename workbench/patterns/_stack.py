@@ -1,0 +1,64 @@
+"""Views of a weight's matrices.
+
+A stack is (outputs, reduction), or (groups, *positions, outputs, reduction) as for a convolution.
+Each group has outputs of its own, and the positions of a kernel share theirs.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+_PIECES, _LEAST_PIECE = 16, 2**16
+
+
+def as_stack(weight: Tensor) -> Tensor:
+    """A view of (reduction,), (outputs, reduction) or (outputs, reduction, *kernel)."""
+    if weight.ndim <= 2:
+        return weight if weight.ndim == 2 else weight[None]
+    return weight.movedim((0, 1), (-2, -1))[None]
+
+
+def rows(stack: Tensor, channels_last: bool = False) -> Tensor:
+    """One row for each output, in a convolution's own order, or with its input channels last."""
+    return _by_output(stack, channels_last).flatten(0, 1).flatten(1) if stack.ndim > 2 else stack
+
+
+def from_rows(matrix: Tensor, shape: torch.Size, channels_last: bool = False) -> Tensor:
+    """The inverse of `rows`, for a stack of this shape."""
+    if len(shape) == 2:
+        return matrix
+    ordered = matrix.reshape(_by_output(torch.empty(shape, device="meta"), channels_last).shape)
+    return ordered.movedim(1, -2) if channels_last else ordered.movedim((1, 2), (-2, -1))
+
+
+def _by_output(stack: Tensor, channels_last: bool) -> Tensor:
+    return stack.movedim(-2, 1) if channels_last else stack.movedim((-2, -1), (1, 2))
+
+
+def tiles(stack: Tensor, height: int, width: int, padding: float) -> Tensor:
+    """(..., outputs, reduction) as (..., tile row, tile column, height, width)."""
+    outputs, reduction = stack.shape[-2:]
+    if outputs % height or reduction % width:
+        stack = pad(stack, (0, -reduction % width, 0, -outputs % height), value=padding)
+    down, across = stack.shape[-2] // height, stack.shape[-1] // width
+    return stack.reshape(*stack.shape[:-2], down, height, across, width).transpose(-3, -2)
+
+
+def from_tiles(tiled: Tensor, shape: torch.Size) -> Tensor:
+    """The inverse of `tiles`, for a stack of this shape."""
+    stack = tiled.transpose(-3, -2).flatten(-4, -3).flatten(-2)
+    return stack[..., : shape[-2], : shape[-1]].contiguous()
+
+
+def in_pieces(
+    choose: Callable[[Tensor], Tensor], scores: Tensor, height: int, width: int
+) -> Tensor:
+    """`choose` on a few tiles at a time, since a sort takes several times its input's memory."""
+    if torch.compiler.is_compiling() or (pieces := scores.numel() // _LEAST_PIECE) < 2:
+        return choose(scores)
+    down, across = -(-scores.shape[-2] // height), -(-scores.shape[-1] // width)
+    axis, count, unit = (-2, down, height) if down >= min(across, _PIECES) else (-1, across, width)
+    size = unit * -(-count // min(pieces, _PIECES))
+    return torch.cat([choose(piece) for piece in scores.split(size, axis)], axis)

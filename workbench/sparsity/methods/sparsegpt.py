@@ -1,0 +1,125 @@
+"""SparseGPT: prune column by column, and let the columns still to come make up for each loss.
+
+With H the inputs' second moment and H^-1 = U^T U, a weight in column j is worth w^2 / U_jj^2, and
+pruning it takes (w / U_jj) * U[j, j:] from its row. Frantar & Alistarh 2023.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workbench._errors import InputError, require_int, require_number
+from workbench.patterns import NM, VNM, Unstructured
+from workbench.patterns._ranking import kept_count, top
+from workbench.patterns._stack import from_rows, rows
+from workbench.sparsity import products
+from workbench.sparsity.layer import Layer
+from workbench.sparsity.methods.method import Chosen, Reweighted
+from workbench.sparsity.methods.wanda import LayerByLayer
+
+Choose = Callable[[Tensor, range], Tensor]
+
+
+@dataclass(frozen=True)
+class SparseGPT(LayerByLayer):
+    """`damping` times the mean of H's diagonal joins that diagonal. An N:M mask is chosen a group
+    at a time, an unstructured one `block_size` columns at a time, and any other before the
+    sweep."""
+
+    damping: float = 0.01
+    block_size: int = 128
+
+    name = "sparsegpt"
+
+    def __post_init__(self) -> None:
+        require_number("damping", self.damping)
+        require_int("block_size", self.block_size)
+
+    def _choose(self, layers: Sequence[Layer]) -> Chosen:
+        self._allocate(layers)
+        weights = {layer: layer.dense() for layer in layers}
+        for layer, hessian in products.in_order(weights, lambda x: 2 * x.mT @ x):
+            weight = layer.layout(weights[layer])
+            # (groups, reduction, outputs), so that a column of the weight is contiguous.
+            columns = _columns(weight, len(hessian)).to(hessian.dtype, copy=True).contiguous()
+            unused = hessian.diagonal(dim1=1, dim2=2) == 0
+            columns.masked_fill_(unused[..., None], 0)
+            upper = self._inverse_factor(layer, hessian, unused)
+            mask = _sweep(columns, upper, *self._plan(layer, columns, upper), self.block_size)
+            weight.copy_(_stack(columns.masked_fill_(~mask, 0), layer.shape))
+            yield layer, Reweighted(_stack(mask, layer.shape), weight)
+
+    def _inverse_factor(self, layer: Layer, hessian: Tensor, unused: Tensor) -> Tensor:
+        wide = hessian.to(torch.float64, copy=True)
+        diagonal = wide.diagonal(dim1=1, dim2=2).masked_fill_(unused, 1)
+        diagonal += self.damping * diagonal.mean(1, keepdim=True)
+        # H = R R^T with R upper triangular gives U = R^-1, and R is the flipped H's Cholesky
+        # factor.
+        lower, failed = torch.linalg.cholesky_ex(wide.flip(1, 2))
+        if failed.any():
+            raise InputError(
+                f"the calibration inputs of {layer.name} are too few or too alike for "
+                f"damping={self.damping}. Raise it, or give more batches."
+            )
+        identity = torch.eye(wide.shape[1], dtype=wide.dtype, device=wide.device)
+        upper = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
+        return upper.to(hessian.dtype).contiguous()
+
+    def _plan(self, layer: Layer, columns: Tensor, upper: Tensor) -> tuple[list[range], Choose]:
+        """The runs of columns whose masks are chosen together, and how."""
+        pattern, (groups, size, outputs) = layer.pattern, columns.shape
+        if isinstance(pattern, NM | VNM):
+            channels = layer.shape[-1]
+            starts = [j for j in range(size) if j % channels % pattern.m == 0]
+            return _runs(starts, size), lambda worth, run: pattern.choose(worth.mT).mT
+
+        def by_budget(worth: Tensor, run: range) -> Tensor:
+            ends = (
+                kept_count(groups * outputs * j, pattern.sparsity) for j in (run.start, run.stop)
+            )
+            before, after = ends
+            return top(worth.mT.flatten(), after - before).view(worth.mT.shape).mT
+
+        runs = _runs(range(0, size, self.block_size), size)
+        if isinstance(pattern, Unstructured):
+            return runs, by_budget
+        whole = _columns(pattern.choose(_stack(_worth(columns, upper), layer.shape)), groups)
+        return runs, lambda worth, run: whole[:, run.start : run.stop]
+
+
+def _sweep(columns: Tensor, upper: Tensor, runs: list[range], choose: Choose, block: int) -> Tensor:
+    """Updates `columns` in place, and returns the mask. Beyond a block, updates come in one
+    product."""
+    mask = torch.empty_like(columns, dtype=torch.bool)
+    for _, members in itertools.groupby(runs, lambda run: run.start // block):
+        together = list(members)
+        first, last = together[0].start, together[-1].stop
+        errors = torch.empty_like(columns[:, first:last])
+        for run in together:
+            span = slice(run.start, run.stop)
+            mask[:, span] = choose(_worth(columns[:, span], upper[:, span, span]), run)
+            for j in run:
+                error = columns[:, j].masked_fill(mask[:, j], 0).div_(upper[:, j, j, None])
+                columns[:, j:last].addcmul_(upper[:, j, j:last, None], error[:, None], value=-1)
+                errors[:, j - first] = error
+        columns[:, last:].baddbmm_(upper[:, first:last, last:].mT, errors, alpha=-1)
+    return mask
+
+
+def _worth(columns: Tensor, upper: Tensor) -> Tensor:
+    return (columns / upper.diagonal(dim1=1, dim2=2)[..., None]).square_()
+
+
+def _runs(starts: Sequence[int], end: int) -> list[range]:
+    return [range(*pair) for pair in itertools.pairwise([*starts, end])]
+
+
+def _columns(stack: Tensor, groups: int) -> Tensor:
+    return rows(stack, channels_last=True).unflatten(0, (groups, -1)).mT
+
+
+def _stack(columns: Tensor, shape: torch.Size) -> Tensor:
+    return from_rows(columns.mT.flatten(0, 1), shape, channels_last=True)

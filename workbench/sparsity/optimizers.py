@@ -1,0 +1,33 @@
+"""What methods do with the user's optimizer: read its options, and make it forget."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from workbench.sparsity import shards
+
+
+def group_of(optimizer: Optimizer | None, parameter: Tensor) -> dict[str, Any]:
+    """The options for this parameter. For one that the optimizer lacks, its defaults."""
+    if optimizer is None:
+        return {}
+    own = (g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+    return next(own, optimizer.defaults)
+
+
+def forget_entries(optimizer: Optimizer | None, parameter: Tensor, entries: Tensor) -> None:
+    for name, value in optimizer.state.get(parameter, {}).items() if optimizer else ():
+        # Rprop's step size is a rate, and at zero it would never recover.
+        if isinstance(value, Tensor) and value.shape == parameter.shape and name != "step_size":
+            shards.local(value).masked_fill_(entries, 0)
+
+
+def forget_all(optimizer: Optimizer) -> None:
+    if not isinstance(optimizer, torch.optim.Adagrad):
+        optimizer.state.clear()  # each makes its state afresh on the next step
+        return
+    for state in optimizer.state.values():  # but this one makes it in its constructor
+        state["step"].zero_()
+        state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
