@@ -19,7 +19,7 @@ def test_it_reports_every_case_as_a_table_and_as_json():
         assert row["work"] in said.stderr and f"{row['speedup']:.2f}x" in said.stderr
     assert results["memory"]["dense_mb"] > 0
     assert all(f"{row['share']:.2%}" in said.stderr for row in results["statistics"])
-    assert (len(results["masks"]), len(results["statistics"])) == (11, 4)
+    assert (len(results["masks"]), len(results["statistics"])) == (11, 5)
 
 
 @pytest.mark.parametrize("group", ["forward", "products", "layer", "step"])

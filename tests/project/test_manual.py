@@ -5,11 +5,14 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 import yaml
 from nbclient import NotebookClient
 
 import workbench as wb
 from tests.processes import CHECKOUT, TINY, python
+from workbench.sparsity import registry
+from workbench.sparsity.methods import BY_NAME
 
 PAGES = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"), *CHECKOUT.glob("experiments/*/*.md")]
 
@@ -33,6 +36,24 @@ def test_the_readme_loop():
     assert re.search(r"2.weight +2:4t +cpu +5\d", python("-c", loop).stdout)
 
 
+@pytest.mark.parametrize("page", ["patterns", "schedules", "extending", "library"])
+def test_the_examples(page, monkeypatch):
+    monkeypatch.setattr(registry, "_added", [])
+    examples = blocks(f"docs/{page}.md", "python")
+    whole = [example for example in examples if "torch." in example or "wb.methods" in example]
+    assert whole
+    for example in whole:
+        exec(example, {"torch": torch, "wb": wb})
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_the_table_of_methods_has_the_true_defaults(name):
+    lines = (CHECKOUT / "docs/methods.md").read_text().splitlines()
+    (row,) = (line for line in lines if line.startswith(f"| `{name}`, `{BY_NAME[name].__name__}`"))
+    for option, value in vars(BY_NAME[name]()).items():
+        assert f"`{option}={value!r}`".replace("'", '"') in row
+
+
 def test_the_example_experiment():
     Path("mine/exp").mkdir(parents=True)
     Path("mine/exp/late.yaml").write_text(blocks("docs/configuration.md", "yaml")[0])
@@ -49,7 +70,8 @@ def test_every_config_key_is_documented():
         for name in ([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
     ]
     keys += [path.stem for path in CHECKOUT.glob("conf/*/*.yaml")]
-    page = (CHECKOUT / "docs/configuration.md").read_text()
+    pages = ("configuration", "methods", "schedules")
+    page = "".join((CHECKOUT / f"docs/{name}.md").read_text() for name in pages)
     assert not [key for key in keys if f"`{key}`" not in page]
 
 

@@ -178,12 +178,15 @@ def _tables(results: dict[str, Any]) -> str:
                 r["run"],
                 f"{r['step_ms']:.1f}",
                 f"{r['row_ms']:.1f}",
+                f"{r['bare_row_ms']:.1f}",
                 str(r["interval"]),
                 f"{r['share']:.2%}",
             )
             for r in results["statistics"]
         ]
-        parts.append(table([("statistics in", "step ms", "row ms", "interval", "share"), *runs]))
+        parts.append(
+            table([("statistics in", "step ms", "row ms", "without", "interval", "share"), *runs])
+        )
     if "memory" in results:
         line = "{shape}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
         parts.append("peak memory of the step, " + line.format(**results["memory"]))

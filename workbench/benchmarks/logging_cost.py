@@ -1,9 +1,9 @@
 """What the mask statistics add to a real run: taking them, and writing them to disk and to W&B."""
 
-import statistics
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from workbench._timing import interleave
@@ -18,10 +18,13 @@ RUNS = (
     "+exp=quickstart method=dense",
     "+exp=quickstart backend=masked",
     "+exp=quickstart method=rigl pattern=unstructured sparsity=0.98",
+    "+exp=gpt_s_ste",
 )
 
 
 def logging_row(run: str, rounds: int, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """`share` is what a row with statistics costs beyond one without, over the steps between
+    rows."""
     words = [*run.split(), "trainer.device=cpu", "wandb.mode=offline", *overrides]
     config = compose_job(parse_request([]), words)
     with prepared(config) as experiment, tempfile.TemporaryDirectory() as folder:
@@ -30,23 +33,34 @@ def logging_row(run: str, rounds: int, overrides: Sequence[str] = ()) -> dict[st
         mirror = WandbMirror(settings.wandb, Path(folder), config)
         batch, rows = next(experiment.training_batches()), iter(range(2**31))
 
-        def log() -> None:
+        def log(statistics: dict[str, float]) -> None:
+            number = next(rows)
+            directory.log(number, {"train/loss": 1.0, **statistics})
+            mirror.log(number, {"train/loss": 1.0, **statistics})
+
+        def with_statistics() -> None:
             sparsifier._probe()
-            number, row = next(rows), sparsifier.stats()
             sparsifier.report()
-            directory.log(number, row)
-            mirror.log(number, row)
+            log(sparsifier.stats())
+
+        def bare() -> None:
+            directory.summary["metrics"] = {}
+            log({})
+
+        def step() -> None:
+            experiment.learner.step(batch)
 
         try:
-            times = interleave([lambda: experiment.learner.step(batch), log], rounds)
+            times = interleave([step, with_statistics, step, bare], rounds)
         finally:
             mirror.finish(directory.summary)
-    step, row = map(statistics.median, times)
+    step_time, row, _, bare_row = map(median, times)
     interval = to_steps("log_every", settings.trainer.log_every or 0, settings.trainer.steps)
     return {
         "run": run,
-        "step_ms": 1000 * step,
+        "step_ms": 1000 * step_time,
         "row_ms": 1000 * row,
+        "bare_row_ms": 1000 * bare_row,
         "interval": interval,
-        "share": row / (interval * step),
+        "share": (row - bare_row) / (interval * step_time),
     }

@@ -42,4 +42,5 @@ def best(scores: Tensor, n: int, m: int) -> Tensor:
         return torch.empty_like(scores, dtype=torch.bool)
     if isinstance(kernels := load(), str):
         raise BackendError(f"algorithm='best' needs the CPU kernels, and {kernels}")
-    return kernels.best_mask(scores.to("cpu", torch.float32).contiguous(), n, m).to(scores.device)
+    plain = scores.to("cpu", torch.float32, memory_format=torch.contiguous_format).contiguous()
+    return kernels.best_mask(plain, n, m).to(scores.device)

@@ -1,8 +1,13 @@
 """Selection by rank. NaN ranks highest, and the lowest index wins a tie."""
 
+import bisect
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
+
+_PIECES = 16
 
 
 def top(scores: Tensor, count: int) -> Tensor:
@@ -18,9 +23,13 @@ def top(scores: Tensor, count: int) -> Tensor:
         del keep
     above = (scores <= cutoff).logical_not_().logical_and_(~cutoff.isnan())
     ties = scores.isnan().logical_and_(cutoff.isnan()).logical_or_(scores == cutoff)
-    places = ties.to(torch.int32 if size < 2**31 else torch.int64).cumsum_(-1)
-    room = (count - torch.count_nonzero(above, -1).unsqueeze(-1)).to(places.dtype)
-    return ties.logical_and_(places <= room).logical_or_(above)
+    # Counting takes eight bytes an entry, so it goes a piece at a time.
+    room = count - sum(piece.sum(-1, keepdim=True) for piece in above.chunk(_PIECES, -1))
+    for piece in ties.chunk(_PIECES, -1):
+        places = piece.cumsum(-1)
+        piece.logical_and_(places <= room)
+        room = room - places[..., -1:]
+    return ties.logical_or_(above)
 
 
 def _ranked(scores: Tensor, place: int) -> Tensor:
@@ -43,16 +52,22 @@ def take(scores: Tensor, sizes: int | Tensor, sparsity: float) -> Tensor:
 
     scores: (units,). sizes: the number of weights in every unit, or in each.
     """
-    if isinstance(sizes, int):
+    if isinstance(sizes, int) or not len(scores):
         return top(scores, kept_count(len(scores), sparsity))
-    order = scores.argsort(descending=True, stable=True)
-    ordered = sizes[order]
-    middles = ordered.cumsum(0).mul_(2).sub_(ordered)
-    fits = middles <= 2 * kept_count(int(sizes.sum()), sparsity)
-    return torch.empty_like(fits).scatter_(0, order, fits)
+    budget = kept_count(int(sizes.sum()), sparsity)
+
+    @functools.cache
+    def weights_in(count: int) -> int:
+        return int(sizes[top(scores, count)].sum())
+
+    # A search, since a sort would take more memory than the weight does.
+    fewest, most = budget // int(sizes.max()), min(len(scores), budget // int(sizes.min()) + 1)
+    over = bisect.bisect_left(range(most), budget, fewest, key=weights_in)
+    nearer = over > 0 and budget - weights_in(over - 1) < weights_in(over) - budget
+    return top(scores, over - nearer)
 
 
 def summable(scores: Tensor) -> torch.dtype:
     """The dtype in which to add these scores up."""
-    floating = scores.is_floating_point()
-    return torch.promote_types(scores.dtype, torch.float32) if floating else torch.float64
+    narrow = scores.dtype == torch.float32 or scores.element_size() <= 2
+    return torch.float32 if narrow else torch.float64

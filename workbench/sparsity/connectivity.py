@@ -107,6 +107,8 @@ def _is_opaque(module: nn.Module) -> bool:
 
 def _explore(module: nn.Module, links: Links) -> None:
     """Traces the module, and goes on inside whatever the trace could not open."""
+    if sum(map(_is_layer, module.modules())) < 2:
+        return
     graph = None if _is_opaque(module) else _trace(module)
     if graph is None:
         inside = list(module.children())

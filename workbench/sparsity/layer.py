@@ -124,15 +124,13 @@ class Layer:
             self.history = self.mask.view(torch.uint8) * (EVER | FIRST)
         return self.history
 
-    def census(self, width: int = 4, of_dense: bool = False) -> Census:
-        """Of the parameter as it stands, or of the dense weight."""
+    def census(self, width: int = 4, of_latent: bool = False) -> Census:
+        """Of the parameter as it stands, or of the latent weight."""
         history = self.mask.view(torch.uint8) if self.history is None else self.history
         masks = self.mask, self.mask if self.previous_mask is None else self.previous_mask, history
         latent = None if self.latent is None or self.exposed else self.stack(self.latent)
-        weight = self.stack(self.dense() if of_dense else self.weight)
-        return self.backend.census(
-            weight, None if of_dense else latent, [*map(self.stack, masks)], width
-        )
+        weight = latent if of_latent and latent is not None else self.stack(self.weight)
+        return self.backend.census(weight, latent, [*map(self.stack, masks)], width)
 
     def write(self, effective: Tensor | None) -> None:
         """Dense to effective: to these values, or with None to the masked weight."""

@@ -1,8 +1,9 @@
 """`wb.sparsify`: checks everything first, and only then touches the model."""
 
+import functools
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,26 @@ from workbench.sparsity.proposals import obeys
 from workbench.sparsity.selection import Candidate, Globs, LayerSettings, select
 from workbench.sparsity.sparsifier import Sparsifier
 
+_Arguments = ParamSpec("_Arguments")
 
+
+def _for_training(function: Callable[_Arguments, Sparsifier]) -> Callable[_Arguments, Sparsifier]:
+    """Leaves inference mode, whose tensors no later step could update, unless the model is of
+    it."""
+
+    @functools.wraps(function)
+    def outside(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Sparsifier:
+        model = args[0] if args else kwargs.get("model")
+        weights = model.parameters() if isinstance(model, nn.Module) else ()
+        if not torch.is_inference_mode_enabled() or any(w.is_inference() for w in weights):
+            return function(*args, **kwargs)
+        with torch.inference_mode(False):
+            return function(*args, **kwargs)
+
+    return outside
+
+
+@_for_training
 def sparsify(
     model: nn.Module,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,

@@ -24,7 +24,8 @@ _USUAL_WIDTH, _WIDEST, _MOST_BINS = 4, 16, 70  # 4:8 has 70 masks
 
 def sparsity(weight: Tensor) -> float:
     size = weight.numel()
-    return (size - int(torch.count_nonzero(weight))) / size if size else 0.0
+    present = int(torch.count_nonzero(weight.bool()))  # which counts floats ten times slower
+    return (size - present) / size if size else 0.0
 
 
 def kept(census: Census) -> dict[str, Ratio]:
@@ -70,7 +71,7 @@ class Statistics:
             "flip_rate": (totals.flips, size),
             "first_overlap": (shared, first + totals.kept - shared),
             "ever_active": (totals.ever, size),
-            **(layer.kept_when_pruned or kept(layer.census(of_dense=True) if soft else census)),
+            **(layer.kept_when_pruned or kept(layer.census(of_latent=True) if soft else census)),
             "theoretical_flops_share": (flops, dense_flops),
         }
         counts = {
@@ -115,9 +116,8 @@ def _group_width(layer: Layer) -> int:
 
 
 def _histogram(groups: Tensor) -> dict[str, int]:
-    width, codes = len(groups).bit_length() - 1, groups.nonzero().flatten()
-    pairs = zip(codes.tolist(), groups[codes].tolist(), strict=True)
-    return {f"{code:0{width}b}": count for code, count in pairs}
+    width, counts = len(groups).bit_length() - 1, groups.numpy()
+    return {f"{code:0{width}b}": int(counts[code]) for code in counts.nonzero()[0].tolist()}
 
 
 def _total(each: Sequence[_Figures]) -> _Figures:

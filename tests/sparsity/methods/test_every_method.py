@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import warnings
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.oracles import mlp
+from tests.oracles import mlp, train
 from workbench.sparsity.methods import BY_NAME
 
 NAMES = [name for name in BY_NAME if name != "dense"]
@@ -182,6 +183,21 @@ def test_what_a_method_needs_is_asked_for_and_nothing_changes_without_it(name):
             wb.sparsify(model, **options)
         assert torch.equal(model[0].weight, before[0].weight) and type(model[0]) is nn.Linear
         assert not optimizer._optimizer_step_pre_hooks and not optimizer.state
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_sixteen_bits_in_channels_last_from_inside_inference_mode(name):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(32, 8))
+    model.to(torch.bfloat16, memory_format=torch.channels_last)
+    optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(4, 8, 4, 4).bfloat16()
+    pattern = "fan_in" if name == "srigl" else "2:4"
+    options = {"calibration": [x], "loss_fn": lambda model, x: model(x).sum(), "total_steps": 6}
+    with torch.inference_mode():
+        sparsifier = wb.sparsify(model, optimizer, QUICKER.get(name, name), pattern, 0.5, **options)
+    train(model, optimizer, 6, x)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
+    for key, mask in sparsifier.masks().items():
+        assert wb.check_mask(mask, pattern, 0.5) and not model.get_parameter(key)[~mask].any()
 
 
 @pytest.mark.parametrize("name", NAMES)
