@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.workbench-installed
 KERNEL_SOURCES := $(wildcard kernels/*/*.* tests/*/*.cpp tests/*/*.cu tests/*/*.h)
 
-.PHONY: run setup lab test lint format bench kernel-check install-check accuracy-check cuda-check gpu-check
+.PHONY: run setup lab test lint format bench kernel-check install-check accuracy-check notebook-check cuda-check gpu-check
 
 run: $(READY)
 	$(BIN)/python -m workbench.run +exp=quickstart $(ARGS)
@@ -19,8 +19,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 lab: $(READY)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[notebooks]"
-	$(BIN)/jupyter lab notebooks $(ARGS)
+	$(BIN)/jupyter lab notebooks/01_quick_start.ipynb $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
@@ -48,6 +47,10 @@ install-check: $(READY)
 
 accuracy-check: $(READY)
 	$(BIN)/python -m pytest -m accuracy $(ARGS)
+
+# Needs Chromium: see .ci/run.
+notebook-check: $(READY)
+	$(BIN)/python -m pytest -m notebooks $(ARGS)
 
 # All that can be proved of the CUDA back ends with no GPU. Needs nvcc: see docs/gpu.md.
 # The slowest build starts at once, beside the tests; the one that needs it reports any failure.

@@ -10,10 +10,15 @@ dependencies:
   - hydra-core>=1.3.2,<1.4
   - jupyterlab>=4
   - ipywidgets>=8
+  - anywidget
+  - matplotlib-base
   - numpy
+  - pandas
+  - pillow
+  - plotly>=6
   - safetensors
   - tqdm
   - pip
   - pip:
       - wandb>=0.32  # conda's solver would pick a far older one, or lower torch
-      - -e .
+      - -e .[dashboard]

@@ -31,6 +31,8 @@ trainer:
   log_every: 0.02
   eval_every: 0.2
   snapshot_every: 0.1
+  snapshots_kept: 100
+  snapshot_megabytes: 500
   checkpoint_every: 0.25
   compare_dense: true
   progress: true
@@ -41,3 +43,5 @@ wandb:
   entity: null
   group: null
   tags: null
+  media: true
+  artifact: false

@@ -11,8 +11,9 @@ if "WORKBENCH_TEST_GPU" not in os.environ:  # which `make gpu-check` sets
 
 
 @pytest.fixture(autouse=True)
-def _own_folder_and_seed(tmp_path, monkeypatch):
+def _own_folder_and_seed(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path_factory.getbasetemp() / "wandb"))
     torch.manual_seed(0)
 
 

@@ -1,7 +1,8 @@
 """Sparse training on real sparse kernels. docs/library.md lists what is public."""
 
+import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from workbench import methods, nn, patterns, schedules
 from workbench._errors import (
@@ -11,6 +12,7 @@ from workbench._errors import (
     WorkbenchError,
     WorkbenchWarning,
 )
+from workbench._errors import needing_extra as _needing_extra
 from workbench._version import __version__
 from workbench.patterns import check_mask, make_mask
 from workbench.sparsity.registry import add_supported_layer
@@ -19,13 +21,25 @@ from workbench.sparsity.sparsify import sparsify
 
 if TYPE_CHECKING:
     from workbench.tracking.run import Run, load_run
+    from workbench.tracking.table import runs
     from workbench.training.launch import train
+    from workbench.views.comparison import compare
+    from workbench.views.explorer import explore
+    from workbench.views.launcher import launcher
+    from workbench.views.playground import playground
+    from workbench.views.sensitivity import sensitivity
 
 # These need more than torch and numpy, so they load on first use.
 _LAZY = {
     "Run": "workbench.tracking.run",
     "load_run": "workbench.tracking.run",
     "train": "workbench.training.launch",
+    "runs": "workbench.tracking.table",
+    "compare": "workbench.views.comparison",
+    "explore": "workbench.views.explorer",
+    "launcher": "workbench.views.launcher",
+    "playground": "workbench.views.playground",
+    "sensitivity": "workbench.views.sensitivity",
 }
 
 __all__ = [
@@ -39,12 +53,18 @@ __all__ = [
     "__version__",
     "add_supported_layer",
     "check_mask",
+    "compare",
+    "explore",
+    "launcher",
     "load_run",
     "make_mask",
     "methods",
     "nn",
     "patterns",
+    "playground",
+    "runs",
     "schedules",
+    "sensitivity",
     "sparsify",
     "train",
 ]
@@ -53,7 +73,17 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    try:
+        with _needing_extra("notebooks", f"wb.{name}"):
+            return getattr(importlib.import_module(_LAZY[name]), name)
+    except ModuleNotFoundError as error:
+        if not _LAZY[name].startswith("workbench.views"):
+            raise
+        return functools.partial(_refuse, error)  # so that `import *` and `dir` work without them
+
+
+def _refuse(error: Exception, *args: Any, **kwargs: Any) -> NoReturn:
+    raise error
 
 
 def __dir__() -> list[str]:

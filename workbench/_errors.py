@@ -1,12 +1,13 @@
 """The errors that users see, and the checks that word them."""
 
+import contextlib
 import difflib
 import inspect
 import math
 import numbers
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
@@ -36,6 +37,27 @@ def warn(message: str) -> None:
 
 def say(progress: str) -> None:
     print(f"workbench: {progress}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def about(key: str) -> Iterator[None]:
+    """Says which part of the config an error is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}" if key else str(error)) from None
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, what: str) -> Iterator[None]:
+    """Turns a failed import into the command that mends it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'{what} needs {error.name}. In the checkout, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from None
 
 
 def name_of(function: Any) -> str:

@@ -31,6 +31,11 @@ def test_a_wrong_result_is_not_timed(group, monkeypatch):
         bench_command(["--quick", "--only", group])
 
 
+def test_the_views_on_request(capsys):
+    bench_command(["--quick", "--only", "views", "--json"])
+    assert len(json.loads(capsys.readouterr().out)["views"]) == 9
+
+
 def test_the_sides_take_turns():
     calls = []
     times = interleave([lambda: calls.append("a"), lambda: calls.append("b")], rounds=3)

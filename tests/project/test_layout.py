@@ -7,7 +7,10 @@ from tests.processes import CHECKOUT, python
 
 PACKAGE = CHECKOUT / "workbench"
 # From the bottom up.
-FOLDERS = "native patterns backends nn sparsity data models tracking training benchmarks".split()  # noqa: SIM905
+FOLDERS = [
+    *("native", "patterns", "backends", "nn", "sparsity", "data", "models"),
+    *("tracking", "training", "views", "benchmarks"),
+]
 
 
 def imported(path):

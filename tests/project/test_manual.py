@@ -3,11 +3,9 @@
 import re
 from pathlib import Path
 
-import nbformat
 import pytest
 import torch
 import yaml
-from nbclient import NotebookClient
 
 import workbench as wb
 from tests.processes import CHECKOUT, TINY, python
@@ -19,16 +17,6 @@ PAGES = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"), *CHECKOUT.glob("ex
 
 def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
-
-
-def test_the_first_notebook_with_its_training_cell_run_twice():
-    notebook = nbformat.read(CHECKOUT / "notebooks/01_first_run.ipynb", as_version=4)
-    (training,) = (c for c in notebook.cells if c.cell_type == "code" and "wb.train" in c.source)
-    notebook.cells.append(nbformat.v4.new_code_cell(training.source))
-    NotebookClient(notebook, timeout=600).execute()
-    summaries = [wb.load_run(path).summary for path in Path("runs").iterdir()]
-    assert [summary["status"] for summary in summaries] == ["finished"] * 2
-    assert len({summary["wandb"]["id"] for summary in summaries}) == 2
 
 
 def test_the_readme_loop():

@@ -2,12 +2,15 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import workbench as wb
 from tests.processes import TINY
+from workbench.models import GPT
+from workbench.tracking import history
 from workbench.tracking.directory import claim
 from workbench.tracking.snapshots import read_snapshot, write_snapshot
 
@@ -83,3 +86,51 @@ def test_reading_a_damaged_or_newer_run():
         wb.load_run("run")
     with pytest.raises(wb.InputError, match="is not a run"):
         wb.load_run(".")
+
+
+@pytest.mark.parametrize(
+    ("override", "masks", "weights"),
+    [
+        ("snapshots_kept=5", 5, 5),
+        ("snapshot_megabytes=0.02", 11, 2),
+        ("snapshot_megabytes=0", 2, 0),
+    ],
+)
+def test_snapshots_are_thinned_evenly_to_their_bounds(override, masks, weights):
+    run = wb.train(*TINY, "trainer.steps=40", "trainer.snapshot_every=1", f"trainer.{override}")
+    steps, files = run.mask_steps, [*run.path.glob("masks/*"), *run.path.glob("weights/*")]
+    assert (steps[0], steps[-1]) == (0, 40) and max(np.diff(steps)) <= 2 * 40 / (len(steps) - 1)
+    assert len(files) - len(steps) == weights and len(steps) <= masks
+    assert "0.02" not in override or 15_000 < sum(file.stat().st_size for file in files) <= 20_000
+
+
+def test_the_metrics_as_a_frame_and_the_model_rebuilt():
+    model = GPT(256, context=8, width=16, depth=1)
+    given, run = wb.train(*TINY, model=model), wb.train(*TINY)
+    assert run.metrics["train/loss"].tolist() == [row["train/loss"] for row in run.history]
+    assert f"{run.summary['metrics']['eval/loss']:.4g}" in run._repr_html_()
+    weights = safetensors.torch.load_file(run.path / "model.safetensors")
+    Path(run.path, "summary.json").write_text(json.dumps({**run.summary, "sizes": None}))
+    torch.testing.assert_close(run.model().state_dict(), weights, atol=0, rtol=0)
+    (run.path / "model.safetensors").unlink()  # as if it had stopped at its last checkpoint
+    torch.testing.assert_close(run.model().state_dict(), weights, atol=0, rtol=0)
+    with pytest.raises(wb.InputError, match="into="):
+        given.model()
+    with pytest.raises(wb.InputError, match="differ in blocks.1"):
+        given.model(into=GPT(256, context=8, width=16, depth=2))
+    assert torch.equal(given.model(into=GPT(256, 8, 16, 1)).head.weight, model.head.weight)
+
+
+def test_a_long_history_is_sampled_without_losing_its_evaluations_or_its_ends(monkeypatch):
+    monkeypatch.setattr(history, "_READ_WHOLE", 0)
+    rows = [
+        {"step": step, "eval/loss" if step % 997 == 0 else "train/loss": 1}
+        for step in range(1, 20_001)
+    ]
+    Path("rows").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 2')
+    sampled = history.sample_rows(Path("rows"))
+    assert 500 < len(sampled) < 700 and (sampled[0], sampled[-1]) == (rows[0], rows[-1])
+    assert [row for row in sampled if "eval/loss" in row] == rows[996::997]
+    Path("rows").write_text('{"step": 1}\n?\n{"step": 3}\n')
+    with pytest.raises(wb.InputError, match="line 2 .* is damaged"):
+        history.read_rows(Path("rows"))

@@ -2,17 +2,23 @@
 
 import gzip
 import json
+import re
 import shlex
+import shutil
 import sys
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import wandb
+from PIL import Image
 
 import workbench as wb
 from tests.processes import TINY, python, run
 from tests.servers import serving
+from workbench.tracking.dashboard import outline, workspace
 
 AUTO = (*TINY, "wandb.mode=auto")
 
@@ -20,6 +26,11 @@ AUTO = (*TINY, "wandb.mode=auto")
 def read_back(folder, what, *options):
     (offline,) = Path(folder).glob("wandb/offline-run-*")
     return run(sys.executable, "-m", "wandb", "leet", what, offline, *options).stdout
+
+
+def records(folder, kind):
+    lines = map(json.loads, read_back(folder, "inspect", "--json").splitlines())
+    return [record[kind] for record in lines if record["type"] == kind]
 
 
 def as_a_user(*arguments, url, key=None, status=0):
@@ -49,6 +60,13 @@ def server():
             }
             data = {"upsertBucket": {"bucket": bucket}, "viewer": {"id": "v", "entity": "team"}}
             data["createRunFiles"] = {"runID": "b", "uploadHeaders": [], "files": []}
+            data["project"] = {"artifact": None}  # the table of layers is an artifact
+            version = {
+                "id": "a",
+                "state": "COMMITTED",
+                "artifactSequence": {"latestArtifact": None},
+            }
+            data["createArtifact"] = {"artifact": version}
             reply = json.dumps({"data": data}).encode()
             self.send_response(self.refusal or 200)
             self.send_header("Content-Length", str(len(reply)))
@@ -69,7 +87,16 @@ def test_with_no_login_a_sweep_logs_offline_one_run_a_job(server):
     for seed, own in enumerate(runs):
         command = own.summary["wandb"]["sync"]
         assert command in said and list(Path(shlex.split(command)[2]).glob("*.wandb"))
-        assert json.loads(read_back(own, "summary"))["config"]["seed"] == seed
+        opened = records(own, "run")[0]
+        config = opened["config"]["update"]
+        assert (config["seed"], config["method_name"], config["method"]["decay"]) == (
+            seed,
+            "sr_ste",
+            2e-4,
+        )
+        assert (
+            opened["run_group"] == f"smoke/{runs[0].summary['sweep']}" == f"smoke/{config['sweep']}"
+        )
 
 
 def test_the_offline_copy_holds_every_row():
@@ -78,6 +105,85 @@ def test_the_offline_copy_holds_every_row():
     text = read_back(own, "history", "--keys", ",".join(keys), "--limit", "99")
     theirs, ours = json.loads(text)["rows"], own.history
     assert [[row[key] for key in keys] for row in theirs] == [[r[k] for k in keys] for r in ours]
+
+
+def test_every_panel_of_the_dashboard_has_its_metric_in_a_real_run():
+    own = wb.train(*AUTO, "trainer.compare_dense=true")
+    rows = [record["item"] for record in records(own, "history")]
+    logged = {
+        *(key for row in rows for key in row),
+        *(k for r in records(own, "summary") for k in r.get("update", ())),
+    }
+    keys = {key.removesuffix("._type") for key in logged}
+    built = workspace("team", "project", "view")
+    assert built._to_model().model_dump_json().count("speed/samples_per_s") >= 2
+    panels = outline(built)
+    assert list(dict.fromkeys(panel[0] for panel in panels)) == [
+        "Accuracy",
+        "Throughput",
+        "Mask statistics",
+        "Layers",
+    ]
+    for *_, title, metrics in panels:
+        assert set(metrics) - {"step"}, title
+        for metric in metrics:
+            assert any(re.match(metric, k) if metric[0] == "^" else metric == k for k in keys), (
+                metric
+            )
+
+    (folder,) = own.path.glob("wandb/offline-run-*/files")
+    corner = np.array(Image.open(folder / rows[-1]["masks/corner.filenames"][0]))[::8, ::8]
+    assert np.array_equal(corner == 0, own.masks()["blocks.0.attention.qkv.weight"][:32])
+    histograms = [
+        row.get("histogram/blocks.0.mlp.up.weight/kept.values") for row in (rows[0], rows[-1])
+    ]
+    assert list(map(sum, histograms)) == pytest.approx([0.49, 0.49], abs=0.02)
+    (table,) = folder.glob("media/table/*.json")
+    assert [row[0] for row in json.loads(table.read_text())["data"]] == list(own.summary["layers"])
+
+
+def test_the_dashboard_prints_with_no_account_and_asks_for_one_to_save(server):
+    said = as_a_user("-m", "workbench.dashboard", "--dry-run", url=server.url).stdout
+    assert "Accuracy against speed" in said
+    assert "wandb login" in as_a_user("-m", "workbench.dashboard", url=server.url, status=2).stderr
+    assert not server.requests
+
+
+def test_what_the_artifact_holds_opens_as_the_run(monkeypatch, tmp_path):
+    """The client stages the files for real. Only the server's part is played."""
+    own = wb.train(*AUTO, "wandb.artifact=true")
+    (staged,) = (record for record in records(own, "artifact") if record["type"] == "model")
+
+    class Api:
+        digest = staged["digest"]
+
+        def artifact(self, name):
+            if name != f"team/{staged['project']}/{staged['name']}:latest":
+                raise wandb.errors.CommError("not found")
+            return self
+
+        def download(self, root):
+            for entry in staged["manifest"]["contents"]:
+                Path(root, entry["path"]).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(entry["local_path"], Path(root, entry["path"]))
+            return root
+
+    monkeypatch.setattr(wandb, "Api", Api)
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "elsewhere"))
+    fetched = wb.load_run(own.summary["wandb"]["artifact"].replace("ENTITY", "team"))
+    assert (fetched.status, fetched.history, fetched.mask_steps) == (
+        "finished",
+        own.history,
+        own.mask_steps,
+    )
+    torch.testing.assert_close(fetched.model().state_dict(), own.model().state_dict())
+    for address, message in (
+        ("a/b/c", "cannot fetch"),
+        ("a/b", "the form"),
+        ("a/../c", "the form"),
+    ):
+        with pytest.raises(wb.InputError, match=message):
+            wb.load_run(f"wandb://{address}")
 
 
 def test_a_user_who_is_logged_in_logs_online(server):

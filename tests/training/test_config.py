@@ -7,8 +7,8 @@ import workbench as wb
 from tests.data.idx_files import write_fashion
 from tests.processes import CHECKOUT, TINY
 from workbench.sparsity import methods, schedules
-from workbench.training.build import describe
 from workbench.training.config import compose_job, parse_request
+from workbench.training.describe import describe
 from workbench.training.launch import check
 
 SHIPPED = sorted(path.relative_to(CHECKOUT / "conf") for path in CHECKOUT.glob("conf/*/*.yaml"))

@@ -11,7 +11,14 @@ from typing import Any
 import torch
 
 from workbench import backends
-from workbench._errors import BackendError, InputError, require_choice, require_int, say
+from workbench._errors import (
+    BackendError,
+    InputError,
+    needing_extra,
+    require_choice,
+    require_int,
+    say,
+)
 from workbench._table import table
 from workbench._timing import interleave
 from workbench.backends.cuda import choice
@@ -29,7 +36,7 @@ _GROUPS = (*_AGAINST_DENSE, "memory", "masks", "statistics")
 _GPU_REPEATS = 5  # calls in one timing, so that the host gets ahead as it does in training
 _QUICK = Sizes(tokens=256, shapes=((256, 128),), width=128, depth=1)
 _QUICK_RUN = ("model.width=16", "data.context=8", "trainer.batch_size=2")
-_MASK_SIDE = 4096
+_MASK_SIDE, _LONG_RUN, _QUICK_VIEW = 4096, 100_000, (64, 100)
 
 
 def bench_command(words: Sequence[str]) -> None:
@@ -62,6 +69,10 @@ def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
     for _ in _announced(options.only, ["statistics"]):
         smaller = _QUICK_RUN if options.quick else ()
         results["statistics"] = [logging_row(run, options.rounds, smaller) for run in RUNS]
+    for _ in _announced(options.only, ["views"]):
+        with needing_extra("notebooks", "--only views"):
+            from workbench.benchmarks.views import view_rows
+        results["views"] = view_rows(*(_QUICK_VIEW if options.quick else (_MASK_SIDE, _LONG_RUN)))
     for _ in _announced(options.only, ["memory"]):
         dense, ours = (peak_megabytes(sizes, backend) for backend in (None, "cpu"))
         results["memory"] = {
@@ -101,7 +112,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--backend", default="cpu", help="cpu (the default), cutlass or cusparselt")
-    offered = f"of: {', '.join(_GROUPS)}; on a GPU: {', '.join(gpu_cases.GROUPS)}"
+    offered = (
+        f"of: {', '.join(_GROUPS)}, and on request views; on a GPU: {', '.join(gpu_cases.GROUPS)}"
+    )
     add("--only", nargs="+", metavar="GROUP", help=offered)
     add("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
     add("--rounds", type=int, default=30, help="timings of each side; default: %(default)s")
@@ -112,7 +125,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     groups = _GROUPS if options.backend == "cpu" else gpu_cases.GROUPS
     options.only = options.only or groups
     for group in options.only:
-        require_choice("group", group, groups)
+        require_choice("group", group, [*groups, "views"] if groups is _GROUPS else groups)
     require_int("--threads", options.threads, most=1024)
     require_int("--rounds", options.rounds, least=2)
     if options.json not in (None, "-"):
@@ -187,6 +200,12 @@ def _tables(results: dict[str, Any]) -> str:
         parts.append(
             table([("statistics in", "step ms", "row ms", "without", "interval", "share"), *runs])
         )
+    if "views" in results:
+        moves = [
+            (r["work"], f"{r['ms']:.0f}", f"{r['slowest_ms']:.0f}", f"{r['kb']:.0f}")
+            for r in results["views"]
+        ]
+        parts.append(table([("wb.explore", "median ms", "slowest ms", "most kB sent"), *moves]))
     if "memory" in results:
         line = "{shape}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
         parts.append("peak memory of the step, " + line.format(**results["memory"]))

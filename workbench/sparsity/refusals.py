@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from workbench._errors import InputError, name_of, warn
-from workbench.patterns import NM
+from workbench.patterns import NM, Pattern
 from workbench.patterns._adjustable import lacks_sparsity
 from workbench.sparsity import placement, statistics
 from workbench.sparsity.layer import Layer
@@ -27,20 +27,18 @@ def check_one_shot(method: Method, schedule: Schedule) -> None:
         )
 
 
-def check_patterns(method: Method, schedule: Schedule, layers: Sequence[Layer]) -> None:
-    for layer in layers:
-        pattern = layer.target
-        if pattern.sparsity is None:
-            raise lacks_sparsity(pattern)
-        if pattern.sparsity >= 1:
-            raise InputError(f"sparsity=1 would leave {layer.name} no weight. Give less, as 0.9.")
-        if need := method._objection(pattern):
-            raise InputError(
-                f"method {method.name!r} makes no sense with pattern '{pattern}'. It needs {need}."
-            )
-        if reason := schedule._objection(pattern):
-            name = type(schedule).__name__
-            raise InputError(f"schedule {name} does not suit pattern '{pattern}': {reason}.")
+def check_pattern(method: Method, schedule: Schedule, pattern: Pattern, whose: str) -> None:
+    if pattern.sparsity is None:
+        raise lacks_sparsity(pattern)
+    if pattern.sparsity >= 1:
+        raise InputError(f"sparsity=1 would leave {whose} no weight. Give less, as 0.9.")
+    if need := method._objection(pattern):
+        raise InputError(
+            f"method {method.name!r} makes no sense with pattern '{pattern}'. It needs {need}."
+        )
+    if reason := schedule._objection(pattern):
+        name = type(schedule).__name__
+        raise InputError(f"schedule {name} does not suit pattern '{pattern}': {reason}.")
 
 
 def timeline(

@@ -94,6 +94,16 @@ def _convolution(groups: int, transposed: bool, weight: Tensor) -> Tensor:
     return weight.unflatten(0, (groups, -1)).movedim((1, 2), (-1, -2) if transposed else (-2, -1))
 
 
+def orientation(layout: Layout) -> tuple[int, bool]:
+    """(groups, transposed): all that it takes to store a layout."""
+    return layout.args if isinstance(layout, functools.partial) else (1, layout is Tensor.t)
+
+
+def as_matrix(weight: Tensor, groups: int, transposed: bool) -> Tensor:
+    """(outputs, reduction), with a convolution's input channels last."""
+    return rows(_convolution(groups, transposed, weight), channels_last=True)
+
+
 def call_pruning_func(
     function: PruningFunc, stack: Tensor, pattern: NM, name: str
 ) -> tuple[Tensor, Tensor]:

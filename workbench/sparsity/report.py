@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from workbench._table import table
+from workbench._table import html_table, table
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,14 @@ class Report(dict[str, LayerReport]):
     """Maps parameter names to records, and prints as a table."""
 
     def __repr__(self) -> str:
+        return table(self._rows())
+
+    def _repr_html_(self) -> str:
+        return html_table(self._rows())
+
+    def _rows(self) -> list[tuple[str, str, str, str, str]]:
         rows = [("layer", "pattern", "back end", "sparsity", "note")]
         for name, record in self.items():
             note = f"skipped: {record.skipped}" if record.skipped else record.note or ""
             rows.append((name, record.pattern, record.backend, f"{record.sparsity:.1%}", note))
-        return table(rows)
+        return rows

@@ -90,7 +90,8 @@ def sparsify(
         raise InputError(f"there is no layer to prune: {reasons or 'the model has no weights'}.")
     chosen = [Layer(c, backends.resolve(backend, c.parameter.device)) for c in selected]
     given = _checked_masks({} if masks is None else masks, chosen, method)
-    refusals.check_patterns(method, schedule, chosen)
+    for layer in chosen:
+        refusals.check_pattern(method, schedule, layer.target, layer.name)
     pooled = [x for x, c in zip(chosen, selected, strict=True) if not c.own_sparsity]
     allocate(allocation, pooled)
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,11 @@ from torch.utils._pytree import tree_map_only
 
 from workbench._errors import InputError
 from workbench._files import open_atomically, write_atomically
+from workbench.sparsity.sparsifier import Sparsifier
 from workbench.tracking.environment import describe_environment
-from workbench.tracking.run import FORMAT, step_file
-from workbench.tracking.snapshots import write_snapshot
+from workbench.tracking.matrices import orientations
+from workbench.tracking.run import FORMAT
+from workbench.tracking.snapshots import step_file, steps_in, thin, write_snapshot, write_weights
 
 DEFAULT_PARENT = "runs"
 _CHECKPOINTS_KEPT = 2
@@ -46,13 +48,18 @@ def claim(out: str | None, name: str) -> Path:
             if not _try_claim(path):
                 raise _taken(out)
             return path
-        stem = re.sub(r"[^\w.-]+", "-", name) + time.strftime("-%Y%m%d-%H%M%S")
-        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-        return next(filter(_try_claim, (Path(DEFAULT_PARENT, name).absolute() for name in names)))
+        return next(filter(_try_claim, map(Path.absolute, fresh_paths(name))))
     except OSError as error:
         raise InputError(
             f"cannot create the run directory ({error}). Choose another `out`."
         ) from None
+
+
+def fresh_paths(name: str) -> Iterator[Path]:
+    """Where a run of this name may go, in the order to try them."""
+    stem = re.sub(r"[^\w.-]+", "-", name) + time.strftime("-%Y%m%d-%H%M%S")
+    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+    return (Path(DEFAULT_PARENT, own) for own in names)
 
 
 def _try_claim(path: Path) -> bool:
@@ -75,7 +82,7 @@ class RunDirectory:
             "layers": {},
             "environment": {**describe_environment(), **hardware},
         }
-        for folder in ("masks", "checkpoints"):
+        for folder in ("masks", "weights", "checkpoints"):
             (path / folder).mkdir()
         write_atomically(path / "config.yaml", OmegaConf.to_yaml(config).encode())
         self.update()
@@ -91,8 +98,28 @@ class RunDirectory:
         earlier = {key: v for key, v in self.summary["metrics"].items() if "/groups/" not in key}
         self.update(step=step, metrics={**earlier, **metrics})
 
-    def save_masks(self, step: int, masks: Mapping[str, Tensor]) -> None:
-        write_snapshot(step_file(self.path / "masks", step, ".safetensors"), masks)
+    def save_snapshot(
+        self, step: int, sparsifier: Sparsifier, most: int, most_bytes: float
+    ) -> None:
+        """Masks come first: they may take half of the bytes, and the weights get what is left."""
+        masks, mask_folder, weight_folder = (
+            sparsifier.masks(),
+            self.path / "masks",
+            self.path / "weights",
+        )
+        file = step_file(mask_folder, step, ".safetensors")
+        write_snapshot(file, masks, orientations(sparsifier))
+        size = file.stat().st_size
+        with_masks = max(2, min(most, int(most_bytes / 2 // size)))
+        weight_bytes = size + sum(mask.numel() for mask in masks.values())
+        with_weights = min(with_masks, int((most_bytes - with_masks * size) // weight_bytes))
+        steps = thin(steps_in(mask_folder), with_masks)
+        _keep_only(mask_folder, steps)
+        if with_weights > 0:
+            write_weights(step_file(weight_folder, step, ".safetensors"), sparsifier.latent())
+            _keep_only(
+                weight_folder, thin(sorted({*steps} & {*steps_in(weight_folder)}), with_weights)
+            )
 
     def save_checkpoint(self, step: int, state: Mapping[str, Any]) -> None:
         with open_atomically(step_file(self.path / "checkpoints", step, ".pt")) as file:
@@ -107,3 +134,8 @@ class RunDirectory:
         # One key only: safetensors writes several in any order, and equal runs should hash alike.
         content = safetensors.torch.save(tensors, {"format": "pt"})
         write_atomically(self.path / "model.safetensors", content)
+
+
+def _keep_only(folder: Path, steps: list[int]) -> None:
+    for step in set(steps_in(folder)) - set(steps):
+        step_file(folder, step, ".safetensors").unlink()

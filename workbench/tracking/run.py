@@ -2,16 +2,32 @@
 
 import json
 import os
+from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
-from torch import Tensor
+from torch import Tensor, nn
 
-from workbench._errors import InputError, require_choice
-from workbench.tracking.snapshots import read_snapshot
+from workbench._errors import InputError, needing_extra, require_choice, require_type
+from workbench._table import html_table
+from workbench.tracking import artifacts, history
+from workbench.tracking.configs import flattened
+from workbench.tracking.rebuild import rebuilt
+from workbench.tracking.snapshots import read_snapshot, step_file, steps_in
+
+if TYPE_CHECKING:
+    import pandas
 
 FORMAT = 1
+HEADLINES = (
+    "eval/accuracy",
+    "test/accuracy",
+    "eval/loss",
+    "mask/sparsity",
+    "speed/samples_per_s",
+    "speed/vs_dense",
+)
 
 
 class Run:
@@ -23,6 +39,13 @@ class Run:
             raise InputError(
                 f"{self.path} has format {found}, and this version reads format {FORMAT}. "
                 "Upgrade sparse-workbench."
+            )
+        for key, kind in (("status", str), ("step", int), ("metrics", dict), ("layers", dict)):
+            require_type(
+                f"{key} in {self.path / 'summary.json'}",
+                self.summary.get(key),
+                kind,
+                f"a {kind.__name__}",
             )
 
     @property
@@ -40,17 +63,27 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        return yaml.safe_load((self.path / "config.yaml").read_bytes())
+        try:
+            return dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
+        except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+            raise InputError(f"{self.path} has no readable config.yaml ({error}).") from None
 
     @property
     def history(self) -> list[dict[str, float]]:
         """The rows of metrics.jsonl, less a last line that is still being written."""
-        lines = (self.path / "metrics.jsonl").read_bytes().split(b"\n")[:-1]
-        return [json.loads(line) for line in lines]
+        return history.read_rows(self.path / "metrics.jsonl")
+
+    @property
+    def metrics(self) -> "pandas.DataFrame":
+        """The same rows, with a column for `step` and for each metric."""
+        with needing_extra("notebooks", "Run.metrics"):
+            import pandas
+        rows = self.history
+        return pandas.DataFrame(rows, columns=None if rows else ["step"])
 
     @property
     def mask_steps(self) -> list[int]:
-        return sorted(int(path.stem[5:]) for path in self.path.glob("masks/step-*.safetensors"))
+        return steps_in(self.path / "masks")
 
     def masks(self, step: int | None = None) -> dict[str, Tensor]:
         """The snapshot taken after `step`, one of `mask_steps`. By default, the last."""
@@ -59,6 +92,15 @@ class Run:
         require_choice("snapshot step", str(step), map(str, steps))
         return read_snapshot(step_file(self.path / "masks", step, ".safetensors"))
 
+    def model(self, into: nn.Module | None = None) -> nn.Module:
+        """The model with its final weights, or an unfinished run's newest checkpoint.
+
+        It is built by the config's `_target_`, which runs code: for a run that you do not trust, or
+        whose model was given in Python, pass a model to load `into`.
+        """
+        require_type("into", into, nn.Module | None, "a torch.nn.Module")
+        return rebuilt(self.path, self.config, self.summary.get("sizes"), into)
+
     def __fspath__(self) -> str:
         return str(self.path)
 
@@ -66,10 +108,28 @@ class Run:
         summary = self.summary
         return f"Run({str(self.path)!r}: {summary['status']} at step {summary['step']})"
 
-
-def step_file(folder: Path, step: int, suffix: str) -> Path:
-    return folder / f"step-{step:08d}{suffix}"
+    def _repr_html_(self) -> str:
+        try:
+            summary, config = self.summary, flattened(self.config)
+        except InputError as error:
+            return f"<p>{escape(str(error))}</p>"
+        metrics = summary.get("metrics", {})
+        facts = {key: config.get(key) for key in ("model", "data", "method", "pattern", "seed")}
+        facts |= {key: metrics[key] for key in HEADLINES if key in metrics}
+        columns = ("pattern", "backend", "sparsity", "skipped", "note")
+        layers = [(name, *map(own.get, columns)) for name, own in summary.get("layers", {}).items()]
+        state = f"{summary['status']} at step {summary['step']}. {summary.get('error', '')}"
+        return (
+            f"<p><b>{escape(self.path.name)}</b>: {escape(state)}</p>"
+            f"{html_table([list(facts), list(facts.values())])}"
+            f"<details><summary>{len(layers)} layers</summary>"
+            f"{html_table([('layer', *columns), *layers])}</details>"
+        )
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    return Run(path)
+    """From a run directory, or from `wandb://entity/project/id` if it was uploaded as an
+    artifact."""
+    require_type("path", path, str | os.PathLike, "the path of a run directory")
+    remote = isinstance(path, str) and path.startswith(artifacts.SCHEME)
+    return Run(artifacts.download(str(path)) if remote else path)

@@ -1,9 +1,12 @@
-"""A mask snapshot: a safetensors file of bits, eight to a byte, with the shapes in its metadata."""
+"""Snapshots: safetensors files, read a layer at a time. Masks are bits, eight to a byte. The dense
+weights behind them are rounded to a byte each, which is enough to look at."""
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -13,28 +16,88 @@ from torch import Tensor
 
 from workbench._errors import InputError
 from workbench._files import write_atomically
+from workbench.tracking.matrices import Orientation, rounded
 
 FORMAT = 1
 
 
-def write_snapshot(path: Path, masks: Mapping[str, Tensor]) -> None:
+def step_file(folder: Path, step: int, suffix: str) -> Path:
+    return folder / f"step-{step:08d}{suffix}"
+
+
+def steps_in(folder: Path) -> list[int]:
+    numbers = (path.stem[5:] for path in folder.glob("step-*.safetensors"))
+    return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def thin(steps: Sequence[int], most: int) -> list[int]:
+    """Drops the steps that leave the smallest gaps. The last always stays, and the first if it
+    can."""
+    kept = list(steps)
+    while len(kept) > max(2, most):
+        del kept[min(range(1, len(kept) - 1), key=lambda i: kept[i + 1] - kept[i - 1])]
+    return kept[-most:]
+
+
+def write_snapshot(
+    path: Path, masks: Mapping[str, Tensor], orientations: Mapping[str, Orientation] | None = None
+) -> None:
     bits = {name: np.packbits(mask.cpu().numpy(), axis=None) for name, mask in masks.items()}
     shapes = {name: list(mask.shape) for name, mask in masks.items()}
-    metadata = {"masks": json.dumps({"format": FORMAT, "shapes": shapes})}
-    write_atomically(path, safetensors.numpy.save(bits, metadata))
+    _write(path, bits, "masks", shapes=shapes, orientations=orientations or {})
 
 
-def read_snapshot(path: Path) -> dict[str, Tensor]:
+def read_snapshot(path: Path, only: str | None = None) -> dict[str, Tensor]:
+    with _opened(path, "masks") as (file, about):
+        shapes = about["shapes"] if only is None else {only: about["shapes"][only]}
+        return {
+            name: torch.from_numpy(
+                np.unpackbits(file.get_tensor(name))[: math.prod(shape)].reshape(shape).view(bool)
+            )
+            for name, shape in shapes.items()
+        }
+
+
+def read_orientations(path: Path) -> dict[str, Orientation]:
+    """For every layer. Where none was stored, the weight is taken as (outputs, reduction, ...)."""
+    with _opened(path, "masks") as (_, about):
+        stored = about.get("orientations", {})
+        return {name: tuple(stored.get(name, (1, False))) for name in about["shapes"]}
+
+
+def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
+    pairs = {name: rounded(weight) for name, weight in weights.items()}
+    levels = {name: own.contiguous().numpy() for name, (own, _) in pairs.items()}
+    _write(path, levels, "weights", scales={name: scale for name, (_, scale) in pairs.items()})
+
+
+def read_weight(path: Path, name: str) -> tuple[Tensor, float]:
+    """As `rounded` gives it."""
+    with _opened(path, "weights") as (file, about):
+        return torch.from_numpy(file.get_tensor(name)), about["scales"][name]
+
+
+def read_final_weight(path: Path, name: str) -> Tensor:
+    """From model.safetensors."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot read {name} from {path}: {error}.") from None
+
+
+def _write(path: Path, arrays: dict[str, np.ndarray], kind: str, **about: Any) -> None:
+    metadata = {kind: json.dumps({"format": FORMAT, **about})}
+    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+
+
+@contextlib.contextmanager
+def _opened(path: Path, kind: str) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            metadata = json.loads((file.metadata() or {})["masks"])
-            if metadata["format"] != FORMAT:
-                raise ValueError(f"it has format {metadata['format']}; this version reads {FORMAT}")
-            return {
-                name: torch.from_numpy(
-                    np.unpackbits(file.get_tensor(name))[: math.prod(shape)].reshape(shape)
-                ).bool()
-                for name, shape in metadata["shapes"].items()
-            }
+            about = json.loads((file.metadata() or {})[kind])
+            if about["format"] != FORMAT:
+                raise ValueError(f"it has format {about['format']}; this version reads {FORMAT}")
+            yield file, about
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot read the mask snapshot {path}: {error}.") from None
+        raise InputError(f"cannot read the {kind[:-1]} snapshot {path}: {error}.") from None

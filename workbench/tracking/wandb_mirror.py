@@ -1,16 +1,23 @@
 """Copies a run to W&B. The run directory is the truth, so nothing here may stop a run."""
 
 import contextlib
+import math
 import shlex
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from workbench._errors import require_choice, require_type, warn
+from workbench.sparsity.sparsifier import Sparsifier
+from workbench.tracking import artifacts, wandb_media
+from workbench.tracking.configs import names_in
 
+DEFAULT_PROJECT = "sparse-workbench"
 _START_SECONDS, _FINISH_SECONDS = 20, 120
+_MEDIA_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -20,34 +27,58 @@ class WandbSettings:
     entity: str | None = None
     group: str | None = None
     tags: list[str] | None = None
+    media: bool = True
+    artifact: bool = False
 
     def __post_init__(self) -> None:
         require_choice("mode", self.mode, ["auto", "online", "offline", "disabled"])
         for key in ("project", "entity", "group"):
             require_type(key, getattr(self, key), str | None, "a name")
         require_type("tags", self.tags, list | None, "a list, such as [baseline]")
+        for key in ("media", "artifact"):
+            require_type(key, getattr(self, key), bool, "true or false")
 
 
 class WandbMirror:
     """`status` says where the copy is, and what went wrong if anything did."""
 
-    def __init__(self, settings: WandbSettings, path: Path, config: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: WandbSettings, path: Path, config: dict[str, Any], sweep: str | None = None
+    ) -> None:
+        self._settings, self._path = settings, path
         self.status: dict[str, Any] = {"mode": "disabled"}
         self._run: Any = None
         self._broken = False
+        self._next_media = -math.inf
         if settings.mode != "disabled":
             with self._contained():
-                self._start(settings, path, config)
+                self._start(settings, path, config, sweep)
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         if self._run is not None and not self._broken:
             with self._contained():
                 self._run.log({"step": step, **metrics}, step=step, commit=True)
+
+    def media(self, sparsifier: Sparsifier, last: bool) -> dict[str, Any]:
+        """Pictures and histograms of the masks as they stand, to be logged with a row. Between the
+        first and the last, there are none if they would take too much of the run's time."""
+        began, media = time.monotonic(), {}
+        wanted = self._settings.media and (last or began >= self._next_media)
+        if wanted and self._run is not None and not self._broken:
+            with self._contained():
+                media = wandb_media.of_masks(sparsifier)
+            self._next_media = began + (time.monotonic() - began) / _MEDIA_SHARE
+        return media
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         if self._run is not None:
             with self._contained():
                 self._run.summary.update({key: summary[key] for key in ("status", "layers")})
+                if self._settings.media and not self._broken:
+                    self._run.summary["layer_table"] = wandb_media.layer_table(summary)
+            if self._settings.artifact and not self._broken:
+                with self._contained():
+                    self.status["artifact"] = artifacts.upload(self._run, self._path)
             with self._contained():
                 self._run.finish(exit_code=int(summary["status"] != "finished"))
 
@@ -57,9 +88,16 @@ class WandbMirror:
             return f"failed ({status['error']}); the run directory is complete"
         if status["mode"] == "offline":
             return f"offline; upload it with: {status['sync']}"
-        return status.get("url") or status["mode"]
+        where = status.get("url") or status["mode"]
+        return (
+            f"{where}; elsewhere, wb.load_run({status['artifact']!r})"
+            if "artifact" in status
+            else where
+        )
 
-    def _start(self, settings: WandbSettings, path: Path, config: dict[str, Any]) -> None:
+    def _start(
+        self, settings: WandbSettings, path: Path, config: dict[str, Any], sweep: str | None
+    ) -> None:
         import wandb  # a second to import, and a broken install is one more failure to contain
 
         own = wandb.setup().settings  # WANDB_MODE, WANDB_PROJECT, `wandb offline` and the like
@@ -68,10 +106,12 @@ class WandbMirror:
             self._run = wandb.init(
                 dir=path,
                 name=path.name,
-                config=config,
-                project=settings.project or own.project or "sparse-workbench",
+                config={**config, **names_in(config), "experiment": config["name"], "sweep": sweep},
+                project=settings.project or own.project or DEFAULT_PROJECT,
                 entity=settings.entity,
-                group=settings.group or own.run_group or config["name"],
+                group=settings.group
+                or own.run_group
+                or "/".join(filter(None, (config["name"], sweep))),
                 tags=None if settings.tags is None else [str(tag) for tag in settings.tags],
                 mode=mode,
                 reinit="create_new",  # leaves alone a run that the user has open
@@ -91,7 +131,7 @@ class WandbMirror:
             return
         if mode in ("auto", "online"):
             try:
-                if _logged_in():
+                if logged_in():
                     start("online")
                 elif mode == "online":
                     warn("wandb.mode=online needs `wandb login` first: logging offline.")
@@ -125,7 +165,7 @@ def _forget_dead_service(error: Exception) -> None:
             sys.modules["wandb"].teardown()
 
 
-def _logged_in() -> bool:
+def logged_in() -> bool:
     """With no prompt and no network call."""
     import wandb
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -77,12 +78,14 @@ def _job_out(out: str | None, number: int, numbered: bool) -> str | None:
 
 
 def _hydra_main(request: Request, words: Sequence[str], numbered: bool) -> None:
+    sweep = time.strftime("sweep-%Y%m%d-%H%M%S")
+
     def job(config: DictConfig) -> None:
         values, number = plain(config), HydraConfig.get().job.num
         overrides = " ".join(HydraConfig.get().overrides.task).replace("@_global_", "")
         print(f"\njob {number}: {overrides}", flush=True)
         try:
-            launch({**values, "out": _job_out(values.get("out"), number, numbered)})
+            launch({**values, "out": _job_out(values.get("out"), number, numbered)}, sweep=sweep)
         except Exception as error:  # Hydra runs the other jobs, then raises the first error
             known = isinstance(error, WorkbenchError)
             print(f"error: {error}" if known else traceback.format_exc(), file=sys.stderr)

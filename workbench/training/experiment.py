@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench._build import build, build_part, not_a_group
 from workbench._errors import InputError, require_type
 from workbench.data._source import Batch, Source, Split
 from workbench.sparsity import methods
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
-from workbench.training.build import build, build_part, not_a_group
 from workbench.training.hardware import Hardware
 from workbench.training.learner import Learner
 from workbench.training.settings import Settings

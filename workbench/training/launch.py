@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench._errors import InputError, require_type
+from workbench._errors import InputError, about, require_type
 from workbench.sparsity import methods
 from workbench.tracking.directory import RunDirectory, claim, require_free
 from workbench.tracking.run import Run
 from workbench.tracking.wandb_mirror import WandbMirror
-from workbench.training.build import describe
 from workbench.training.closing_table import closing_table
 from workbench.training.config import compose_job, expand, parse_request
+from workbench.training.describe import describe
 from workbench.training.experiment import Experiment
 from workbench.training.hardware import choose_hardware
 from workbench.training.loop import fit
-from workbench.training.settings import Settings, about, read_settings
+from workbench.training.settings import Settings, read_settings
 
 
 def train(
@@ -39,7 +39,10 @@ def train(
 
 
 def launch(
-    config: dict[str, Any], model: nn.Module | None = None, method: methods.Spelling | None = None
+    config: dict[str, Any],
+    model: nn.Module | None = None,
+    method: methods.Spelling | None = None,
+    sweep: str | None = None,
 ) -> Run:
     with prepared(config, model, method) as experiment:
         settings = experiment.settings
@@ -52,9 +55,10 @@ def launch(
         if "_target_" not in config["schedule"]:  # `auto`, which is the method's own
             config["schedule"] = describe(experiment.sparsifier._schedule)
         directory = RunDirectory(path, config, experiment.hardware.describe())
+        directory.update(sweep=sweep, sizes=dict(experiment.data.sizes))
         mirror = None
         try:
-            mirror = WandbMirror(settings.wandb, path, config)
+            mirror = WandbMirror(settings.wandb, path, config, sweep)
             directory.update(wandb=mirror.status)
             fit(experiment, directory, mirror)
             directory.update(status="finished")

@@ -40,7 +40,8 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
     groups = learner.optimizer.param_groups
     full_rates = [group["lr"] for group in groups]
     recent: list[_Step] = []  # since the last row
-    directory.save_masks(0, sparsifier.masks())
+    _snapshot(experiment, directory, 0)
+    unpictured = True  # whether a snapshot has been taken since W&B was last shown the masks
     directory.update(layers=_layers(experiment))
 
     with _progress_bar(experiment) as bar:
@@ -66,7 +67,8 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
             if hardware.runs_ahead and (logs or saves):
                 _require_finite_losses(experiment, recent, batch)
             if trainer.due(trainer.snapshot_every, step):
-                directory.save_masks(step, sparsifier.masks())
+                _snapshot(experiment, directory, step)
+                unpictured = True
             if saves:
                 _checkpoint(experiment, directory, step)
             if logs:
@@ -77,10 +79,12 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
                 directory.summary["layers"] = _layers(experiment)
                 if evaluates:
                     row |= _evaluate(experiment, "eval", step)
+                media = mirror.media(sparsifier, step == trainer.steps) if unpictured else {}
+                unpictured = False
                 if step == trainer.steps:
                     row |= _conclude(experiment, directory, step)
                 directory.log(step, row)
-                mirror.log(step, row)
+                mirror.log(step, row | media)
                 latest = directory.summary["metrics"]
                 shown = [key for key in ("train/loss", "eval/accuracy") if key in latest]
                 bar.set_postfix({key: f"{latest[key]:.3f}" for key in shown}, refresh=False)
@@ -93,6 +97,12 @@ def _progress_bar(experiment: Experiment) -> tqdm:
     return tqdm(
         desc=settings.name, total=settings.trainer.steps, unit="step", mininterval=1, disable=hidden
     )
+
+
+def _snapshot(experiment: Experiment, directory: RunDirectory, step: int) -> None:
+    trainer = experiment.settings.trainer
+    bounds = trainer.snapshots_kept, 1e6 * trainer.snapshot_megabytes
+    directory.save_snapshot(step, experiment.sparsifier, *bounds)
 
 
 def _layers(experiment: Experiment) -> dict[str, dict[str, object]]:

@@ -1,12 +1,12 @@
 """The keys of a config and their checks. Each group is checked by building it, in experiment.py."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from workbench._errors import (
     InputError,
+    about,
     require_int,
     require_number,
     require_options,
@@ -28,6 +28,8 @@ class TrainerSettings:
     log_every: float | None = None
     eval_every: float | None = None
     snapshot_every: float | None = None
+    snapshots_kept: int = 100
+    snapshot_megabytes: float = 500
     checkpoint_every: float | None = None
     compare_dense: bool = True
     progress: bool = True
@@ -36,6 +38,8 @@ class TrainerSettings:
         require_int("steps", self.steps)
         require_int("batch_size", self.batch_size)
         require_int("calibration_batches", self.calibration_batches, least=0)
+        require_int("snapshots_kept", self.snapshots_kept, least=2)
+        require_number("snapshot_megabytes", self.snapshot_megabytes)
         if self.clip_norm is not None:
             require_number("clip_norm", self.clip_norm, least=1e-12)
         if self.threads is not None:
@@ -86,15 +90,6 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
     nested = {"trainer": TrainerSettings, "wandb": WandbSettings}
     inner = {key: _fill(cls, config.get(key), f"{key}.") for key, cls in nested.items()}
     return _fill(Settings, {**config, **inner}, "")
-
-
-@contextlib.contextmanager
-def about(key: str) -> Iterator[None]:
-    """Says which part of the config an error is about."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{key}: {error}" if key else str(error)) from None
 
 
 def _fill(cls: Any, values: Any, prefix: str) -> Any:

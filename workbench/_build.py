@@ -1,17 +1,13 @@
-"""Turns a config node with a `_target_` into its object, and an object back into a node."""
+"""Turns a config node with a `_target_` into its object."""
 
 import functools
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from hydra.utils import get_object
 
-from workbench._errors import InputError, name_of, require_options
-from workbench.sparsity.methods import FromFunction, Method
-from workbench.sparsity.schedules import Schedule
-from workbench.training.settings import about
+from workbench._errors import InputError, about, name_of, require_options
 
 
 def not_a_group(group: str, node: Any) -> InputError:
@@ -70,26 +66,3 @@ def build_part(key: str, value: Any) -> Any:
         given = {name: item for name, item in value.items() if item is not None}
         return build(key, given, may_be_function=True)
     return {name: build_part(f"{key}.{name}", item) for name, item in value.items()}
-
-
-def describe(thing: Any) -> Any:
-    """A method, a schedule or one of their options as a config node. What cannot be imported by
-    its name, such as a lambda, is only named."""
-    if thing is None or isinstance(thing, bool | int | float | str):
-        return thing
-    if isinstance(thing, list | tuple):
-        return list(map(describe, thing))
-    if isinstance(thing, functools.partial):
-        return describe(thing.func) | {key: describe(v) for key, v in thing.keywords.items()}
-    if inspect.isroutine(thing):
-        return {"_target_": f"{thing.__module__}.{thing.__qualname__}"}
-    if isinstance(thing, FromFunction):
-        return describe(thing.function)
-    if not (
-        isinstance(thing, Method | Schedule) or (callable(thing) and hasattr(thing, "__dict__"))
-    ):
-        return repr(thing)
-    cls = type(thing)
-    module = re.sub(r"^workbench\.sparsity\.(methods|schedules).*", r"workbench.\1", cls.__module__)
-    options = {key: describe(v) for key, v in vars(thing).items() if not key.startswith("_")}
-    return {"_target_": f"{module}.{cls.__qualname__}", **options}

@@ -1,0 +1,161 @@
+"""Each control is moved as the browser would move it, and the PNG is read back."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageColor
+from torch import nn
+
+import workbench as wb
+from tests.oracles import mlp, train
+from workbench.tracking.matrices import pooled
+from workbench.views.charts import BLUE, ORANGE
+
+UP = "blocks.0.mlp.up.weight"
+
+
+def pixels(view):
+    return np.array(Image.open(io.BytesIO(view.picture.value)).convert("RGB")).astype(int)
+
+
+def cells(view):
+    """The colour in the middle of each weight's square."""
+    image, (rows, columns) = pixels(view), view._pictures[0].window
+    down, across = len(image) // len(rows), image.shape[1] // len(columns)
+    return image[down // 2 :: down, across // 2 :: across]
+
+
+def coloured(view, colour):
+    return torch.from_numpy((cells(view) == ImageColor.getrgb(colour)).all(-1))
+
+
+def traces(view, name):
+    return [trace for trace in view._grid.widget.data if trace.name == name]
+
+
+def test_scrubbing_shows_each_snapshot_and_moves_the_cursor(run):
+    view = wb.explore(str(run.path), layer=UP)
+    for number, step in enumerate(run.mask_steps):
+        view._play.value = number
+        assert torch.equal(coloured(view, BLUE), run.masks(step)[UP])
+        assert {shape.x0 for shape in view._grid.widget.layout.shapes} == {step}
+    assert list(traces(view, "train")[0].y) == [row["train/loss"] for row in run.history]
+    assert not view.message.value
+
+
+def test_grown_dropped_and_flips(run):
+    view, masks = wb.explore(run, UP, "change"), [run.masks(step)[UP] for step in run.mask_steps]
+    view.time.value = 1
+    assert (
+        torch.equal(coloured(view, ORANGE), masks[1] & ~masks[0]) and (masks[1] & ~masks[0]).any()
+    )
+    assert torch.equal(coloured(view, BLUE), masks[0] & ~masks[1])
+    view.colour.value = "flips"
+    flips, light = torch.stack(masks).diff(dim=0).sum(0).numpy(), cells(view).sum(-1)
+    shades = [np.unique(light[flips == count]).item() for count in np.unique(flips)]
+    assert len(shades) > 2 and shades == sorted(shades, reverse=True)
+
+
+def test_weights_and_histograms(run):
+    view, weight = wb.explore(run, UP, "weight"), run.model().get_parameter(UP).detach().numpy()
+    redness, large = cells(view) @ [1, 0, -1], abs(weight) > abs(weight).max() / 20
+    assert (np.sign(redness) == np.sign(weight))[large].all() and not redness[weight == 0].any()
+    (kept,), (pruned,), (groups,), (fan_in,) = (
+        traces(view, n) for n in ("kept", "pruned", "groups", "outputs")
+    )
+    assert sum(kept.y) == pytest.approx(0.5) == sum(pruned.y)
+    assert np.abs(kept.x) @ kept.y == pytest.approx(abs(weight).mean(), rel=0.03)
+    logged = run.summary["metrics"]
+    assert list(groups.y) == pytest.approx(
+        [logged[f"layer/{UP}/groups/{bits}"] for bits in groups.x]
+    )
+    assert (list(fan_in.x), list(fan_in.y)) == ([8], [1])
+
+
+def test_zooming_goes_from_a_pooled_overview_to_outlined_groups():
+    model = nn.Linear(1100, 1030)
+    model.weight.data[:515] = 0
+    mask = wb.sparsify(model, pattern="1:4").masks()["weight"]
+    view = wb.explore(model)
+    overview = pixels(view)
+    assert (
+        max(overview.shape) <= 512
+        and overview[:170].sum(-1).min() > overview[175:, :-1].sum(-1).mean()
+    )
+    view.zoom.value = view.zoom.max
+    rows, columns = view._pictures[0].window
+    assert 515 in rows and 550 in columns and len(rows) == len(columns) == 8
+    view.top.value, view.left.value = 700, 42
+    assert torch.equal(coloured(view, BLUE), mask[700:708, 40:48])
+    assert np.flatnonzero(pixels(view)[32].sum(-1) < 100).tolist() == [0, 1, 256, 257]
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 9), (50, 3), (1000, 21)])
+def test_pooling_is_the_mean_of_each_block(shape):
+    values = torch.randint(256, shape, dtype=torch.uint8)
+    block = [-(-size // 3) for size in shape]
+    expected = nn.functional.avg_pool2d(values[None].double(), block, ceil_mode=True)[0]
+    np.testing.assert_allclose(pooled(values.numpy(), (3, 3)), expected)
+
+
+def test_a_live_sparsifier_gains_a_snapshot_at_each_refresh():
+    model = mlp(16, 16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=5.0)
+    sparsifier = wb.sparsify(model, optimizer, "ste")
+    view, first = wb.explore(sparsifier), sparsifier.masks()["0.weight"]
+    train(model, optimizer, 3, torch.randn(4, 16))
+    view._refresh.click()
+    assert view._step.value == "step 3" and torch.equal(coloured(view, BLUE), model[0].weight != 0)
+    view.time.value = 0
+    assert torch.equal(coloured(view, BLUE), first) and not torch.equal(first, model[0].weight != 0)
+
+
+def test_a_transposed_convolution_is_seen_along_its_input_channels():
+    model = nn.ConvTranspose1d(8, 6, 2)
+    view = wb.explore(wb.sparsify(model))
+    assert torch.equal(coloured(view, BLUE), model.weight.permute(1, 2, 0).flatten(1) != 0)
+
+
+def test_a_dense_run_says_so(run):
+    view = wb.explore("runs/dense-0")
+    assert "dense" in view.message.value and coloured(view, BLUE).all()
+
+
+def test_a_run_that_is_going_or_crashed_or_is_from_the_first_release(run):
+    Path(run.path, "summary.json").write_text(json.dumps({**run.summary, "status": "running"}))
+    with Path(run.path, "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "train/lo')
+    shutil.rmtree(run.path / "weights")
+    view = wb.explore(run, UP, "weight")
+    assert (
+        "running at step 6" in view._title.value and traces(view, "kept") and not view.message.value
+    )
+    view.time.value = 0
+    assert "no weights" in view.message.value and torch.equal(
+        coloured(view, BLUE), run.masks(0)[UP]
+    )
+    (run.path / "masks/step-00000002.safetensors").write_bytes(b"?")
+    view.time.value = 1
+    assert "cannot read the mask snapshot" in view.message.value and traces(view, "train")
+    shutil.rmtree(run.path / "masks")
+    assert "no mask snapshot" in wb.explore(run).message.value
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["."], "is not a run"),
+        ([3], "expected a run"),
+        ([nn.ReLU()], "no weight"),
+        ([nn.Linear(4, 4), "wieght"], "Did you mean 'weight'"),
+        ([nn.Linear(4, 4), None, "flip"], "Did you mean 'flips'"),
+    ],
+)
+def test_refusals(arguments, message):
+    with pytest.raises(wb.InputError, match=message):
+        wb.explore(*arguments)

@@ -1,0 +1,49 @@
+"""What W&B is shown beside the numbers: pictures of the masks, histograms, and a table of
+layers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench.sparsity.sparsifier import Sparsifier
+from workbench.tracking.matrices import Frame, orientations, pooled, rounded
+
+_MOST_LAYERS = 16
+_OVERVIEW, _CORNER, _CELL = (256, 256), 32, 8
+_COLUMNS = ("pattern", "backend", "sparsity", "skipped", "note")
+_STATISTICS = ("effective_sparsity", "flip_rate", "kept_energy", "dead_neurons")
+
+
+def of_masks(sparsifier: Sparsifier) -> dict[str, Any]:
+    """For layers spread evenly through the model. Dark is kept."""
+    import wandb
+    from PIL import Image
+
+    layers, facing = list(sparsifier._settled().values()), orientations(sparsifier)
+    media: dict[str, Any] = {"masks/overview": [], "masks/corner": []}
+    for layer in layers[:: -(-len(layers) // _MOST_LAYERS)]:
+        mask = layer.whole(layer.mask) | (not layer.sparse)
+        frame = Frame.of(mask, facing[layer.name], rounded(layer.whole(layer.dense())))
+        corner = np.kron(frame.mask[:_CORNER, :_CORNER], np.ones((_CELL, _CELL)))
+        for key, density in (("overview", pooled(frame.mask, _OVERVIEW)), ("corner", corner)):
+            image = Image.fromarray((255 * (1 - density)).astype(np.uint8))
+            media[f"masks/{key}"].append(wandb.Image(image, caption=layer.name))
+        histograms = {**frame.weight_histograms(), "fan_in": frame.fan_in_histogram()}
+        for kind, histogram in histograms.items():
+            media[f"histogram/{layer.name}/{kind}"] = wandb.Histogram(np_histogram=histogram)
+    return media
+
+
+def layer_table(summary: Mapping[str, Any]) -> Any:
+    import wandb
+
+    rows = [
+        [
+            name,
+            *(record.get(column) for column in _COLUMNS),
+            *(summary["metrics"].get(f"layer/{name}/{key}") for key in _STATISTICS),
+        ]
+        for name, record in summary["layers"].items()
+    ]
+    return wandb.Table(["layer", *_COLUMNS, *_STATISTICS], rows)

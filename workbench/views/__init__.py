@@ -1,0 +1,1 @@
+"""Widgets for Jupyter. Each is also a plain figure."""

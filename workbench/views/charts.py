@@ -1,0 +1,58 @@
+"""What a view draws, said once for the live widget and for the figure that goes in a paper."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# Okabe & Ito's colours, without the yellow and the black that vanish in one theme or the other.
+BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = COLOURS = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#CC79A7",
+    "#56B4E9",
+    "#D55E00",
+    "#8A8A8A",
+)
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    x: Sequence[Any]  # numbers, or the names of categories
+    y: Sequence[float]
+    kind: Literal["line", "bars", "points"] = "line"
+    style: int = 0  # the colour; once those run out, the dash or the marker changes too
+    spread: Sequence[float] | None = None  # on either side of y
+
+    @property
+    def colour(self) -> str:
+        return COLOURS[self.style % len(COLOURS)]
+
+    @property
+    def variant(self) -> int:
+        return self.style // len(COLOURS) % 3
+
+
+@dataclass(frozen=True)
+class Chart:
+    x_label: str
+    y_label: str
+    series: Sequence[Series] = field(default_factory=tuple)
+    cursor: float | None = None  # a vertical line
+    level: float | None = None  # a horizontal one
+    note: str = "no data"  # in place of the series, if there are none
+    legend: bool = True
+    shares: bool = False  # the y axis runs from 0 to 1
+
+    @property
+    def categorical(self) -> bool:
+        return any(len(s.x) and isinstance(s.x[0], str) for s in self.series)
+
+
+def curve(rows: Sequence[dict[str, float]], key: str, name: str, style: int = 0) -> list[Series]:
+    """One metric over the steps, if the run has it."""
+    found = [row for row in rows if key in row]
+    return [Series(name, [r["step"] for r in found], [r[key] for r in found], style=style)] * bool(
+        found
+    )

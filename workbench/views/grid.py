@@ -1,0 +1,186 @@
+"""Charts as one live plotly widget. Its ground is clear and its ink grey, to suit either theme."""
+
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from workbench.views.charts import GREY, Chart, Series
+
+_CLEAR, _FAINT = "rgba(0,0,0,0)", "rgba(138,138,138,0.2)"
+_AXIS = {
+    "gridcolor": _FAINT,
+    "linecolor": GREY,
+    "showline": True,
+    "zeroline": False,
+    "automargin": True,
+    "autotypenumbers": "strict",
+}
+_BETWEEN_ROWS, _BETWEEN_COLUMNS = 78, 0.26  # in pixels, and in widths of a column
+
+
+class Grid:
+    def __init__(
+        self, columns: int, width: int, row_height: int = 190, one_legend: bool = False
+    ) -> None:
+        self._columns, self._row_height, self._one_legend = columns, row_height, one_legend
+        self._shown: Sequence[Chart] = ()
+        self.widget = go.FigureWidget(
+            layout={
+                "template": {},
+                "width": width,
+                "paper_bgcolor": _CLEAR,
+                "plot_bgcolor": _CLEAR,
+                "font": {"color": GREY, "size": 11},
+                "margin": {"l": 55, "r": 10, "t": 28, "b": 40},
+                "modebar": {"bgcolor": _CLEAR, "color": GREY, "activecolor": GREY},
+                "barmode": "overlay",
+                "bargap": 0.08,
+            }
+        )
+
+    def show(self, charts: Sequence[Chart]) -> None:
+        """Sends only what has changed."""
+        widget, before = self.widget, self._shown
+        self._shown = charts
+        if list(map(_outline, charts)) != list(map(_outline, before)):
+            widget.data = []
+            widget.update_layout(self._layout(charts), overwrite=True)
+            widget.add_traces([t for n, c in enumerate(charts) for t in self._traces(n, c)])
+            return
+        olds, news = ([s for chart in own for s in chart.series] for own in (before, charts))
+        traces = [
+            (new is not old, p) for old, new in zip(olds, news, strict=True) for p in _points(new)
+        ]
+        changed = {index: points for index, (fresh, points) in enumerate(traces) if fresh}
+        rules = enumerate(map(_rule, filter(_is_ruled, charts)))
+        # Every trace gets both keys: the browser would erase one that a batched update left out.
+        widget.plotly_update(
+            {key: [points[key] for points in changed.values()] for key in "xy" if changed},
+            {f"shapes[{n}].{key}": value for n, rule in rules for key, value in rule.items()},
+            list(changed),
+        )
+
+    def _traces(self, number: int, chart: Chart) -> list[dict[str, Any]]:
+        n, traces = _suffix(number), []
+        for series in chart.series:
+            *band, points = _points(series)
+            name, colour = escape(series.name), series.colour
+            shared = {"xaxis": f"x{n}", "yaxis": f"y{n}", "name": name, "legendgroup": name}
+            shared |= {"type": "scatter", "legend": "legend" if self._one_legend else f"legend{n}"}
+            for outline in band:
+                hidden = {"hoverinfo": "skip", "showlegend": False, "mode": "none", "opacity": 0.2}
+                traces.append(
+                    {**shared, **outline, **hidden, "fill": "toself", "fillcolor": colour}
+                )
+            listed = chart.legend and (self._one_legend or len(chart.series) > 1)
+            traces.append({**shared, **points, **_look(series), "showlegend": listed})
+        return traces
+
+    def _layout(self, charts: Sequence[Chart]) -> dict[str, Any]:
+        rows = -(-len(charts) // self._columns)
+        height = rows * self._row_height + (40 if self._one_legend else 0)
+        gap = _BETWEEN_ROWS / height
+        tall, wide = (1 + gap) / rows, 1 / (self._columns - _BETWEEN_COLUMNS)
+        layout: dict[str, Any] = {
+            "height": height + 20,
+            "annotations": [],
+            "shapes": [],
+            "showlegend": True,
+        }
+        for number, chart in enumerate(charts):
+            (row, column), n = divmod(number, self._columns), _suffix(number)
+            left, top = column * wide, 1 - row * tall
+            right, bottom = min(1, left + wide * (1 - _BETWEEN_COLUMNS)), max(0, top - tall + gap)
+            kind = {"type": "category" if chart.categorical else "linear"}
+            if chart.series and chart.series[0].kind == "points":  # or noise would fill the axis
+                kind["rangemode"] = "tozero"
+            layout[f"xaxis{n}"] = _axis(chart.x_label, left, right, f"y{n}") | kind
+            layout[f"yaxis{n}"] = _axis(chart.y_label, bottom, top, f"x{n}") | (
+                {"range": [-0.02, 1.02]} if chart.shares else {}
+            )
+            if not (self._one_legend and number):
+                place = {"x": left, "y": top, "yanchor": "bottom", "orientation": "h"}
+                layout[f"legend{n}"] = {**place, "bgcolor": _CLEAR, "font": {"size": 10}}
+            inside = {"xref": f"x{n} domain", "yref": f"y{n} domain"}
+            if not chart.series:
+                note = {"text": escape(chart.note), "showarrow": False}
+                layout["annotations"].append(
+                    {
+                        **note,
+                        "xref": "paper",
+                        "yref": "paper",
+                        "x": (left + right) / 2,
+                        "y": (top + bottom) / 2,
+                        "xanchor": "center",
+                    }
+                )
+            elif _is_ruled(chart):
+                along = {"xref": f"x{n}"} if chart.cursor is not None else {"yref": f"y{n}"}
+                line = {"type": "line", "line": {"color": GREY, "dash": "dot", "width": 1.5}}
+                layout["shapes"].append({**line, **inside, **along, **_rule(chart)})
+        return layout
+
+
+def _suffix(number: int) -> str:
+    return str(number + 1) if number else ""
+
+
+def _axis(label: str, start: float, end: float, anchor: str) -> dict[str, Any]:
+    title = {"text": escape(label), "standoff": 4, "font": {"size": 11}}
+    return {**_AXIS, "title": title, "domain": [start, end], "anchor": anchor}
+
+
+def _outline(chart: Chart) -> object:
+    """All that cannot be changed without drawing the chart afresh."""
+    series = [
+        (
+            s.name,
+            s.kind,
+            s.style,
+            s.spread if s.kind == "points" else s.spread is None,
+            len(s.x) == 1,
+        )
+        for s in chart.series
+    ]
+    return chart.x_label, chart.y_label, chart.note, _is_ruled(chart), chart.categorical, series
+
+
+def _is_ruled(chart: Chart) -> bool:
+    return bool(chart.series) and (chart.cursor, chart.level) != (None, None)
+
+
+def _rule(chart: Chart) -> dict[str, Any]:
+    if chart.cursor is not None:
+        return {"x0": chart.cursor, "x1": chart.cursor, "y0": 0, "y1": 1}
+    return {"x0": 0, "x1": 1, "y0": chart.level, "y1": chart.level}
+
+
+def _points(series: Series) -> list[dict[str, Any]]:
+    """For each of the series' traces: its band, if it has one, and itself."""
+    x = [escape(value) if isinstance(value, str) else float(value) for value in series.x]
+    y = np.asarray(series.y, float)
+    points: dict[str, Any] = {"x": x, "y": _finite(y)}
+    if series.spread is None:
+        return [points]
+    if series.kind == "line":
+        edges = np.concatenate([y + series.spread, (y - series.spread)[::-1]])
+        return [{"x": x + x[::-1], "y": _finite(edges)}, points]
+    return [{**points, "error_y": {"array": _finite(np.asarray(series.spread)), "thickness": 1}}]
+
+
+def _finite(values: np.ndarray) -> list[float | None]:
+    """JSON has no NaN."""
+    return np.where(np.isfinite(values), values.astype(object), None).tolist()  # type: ignore[call-overload]
+
+
+def _look(series: Series) -> dict[str, Any]:
+    colour = {"color": series.colour}
+    if series.kind == "bars":
+        return {"type": "bar", "marker": {**colour, "line": {"width": 0}}, "opacity": 0.8}
+    if series.kind == "points" or len(series.x) == 1:
+        symbol = ("circle", "square", "diamond")[series.variant]
+        return {"mode": "markers", "marker": {**colour, "size": 9, "symbol": symbol}}
+    return {"mode": "lines", "line": {**colour, "dash": ("solid", "dash", "dot")[series.variant]}}

@@ -1,0 +1,144 @@
+"""`wb.playground`: one weight under several patterns, with the energy kept and the measured
+speed."""
+
+import base64
+import functools
+import os
+import statistics
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+import pandas
+import torch
+from torch import Tensor, nn
+
+from workbench import backends
+from workbench._errors import BackendError, InputError, require_choice, require_int
+from workbench._timing import interleave
+from workbench.patterns import make_mask, parse_pattern
+from workbench.patterns._protocol import is_adjustable
+from workbench.patterns._stack import as_stack, rows
+from workbench.tracking.matrices import Frame
+from workbench.tracking.run import load_run
+from workbench.views.charts import Chart, Series
+from workbench.views.grid import Grid
+from workbench.views.pictures import Painter
+from workbench.views.recordings import weights_of
+from workbench.views.view import View, control, row
+
+_PATTERNS = ("unstructured", "4:8", "2:4", "2:4t", "block:4x4", "channel")
+_CORNER, _SIDE = 16, 144
+_ROUNDS, _SECONDS = 15, 0.5
+
+
+def playground(
+    source: Any,
+    layer: str | None = None,
+    patterns: Sequence[str] = _PATTERNS,
+    sparsity: float = 0.5,
+    tokens: int = 2048,
+) -> "Playground":
+    """For a weight, a model, or a Run or its path. `sparsity` is for the patterns that take one.
+
+    Speed is the CPU kernel's forward product on `tokens` rows, with packing, against dense torch.
+    """
+    require_int("tokens", tokens)
+    if isinstance(source, str | os.PathLike):
+        source = load_run(source).model()
+    if isinstance(source, nn.Module):
+        stacks = {name: layout(weight) for name, (weight, layout) in weights_of(source).items()}
+    elif isinstance(source, Tensor) and source.ndim >= 2 and source.numel():
+        stacks = {"weight": as_stack(source.detach())}
+    else:
+        raise InputError(f"expected a weight matrix, a model or a run, not {source!r}.")
+    layer = layer or max(stacks, key=lambda name: stacks[name].numel())
+    require_choice("layer", layer, stacks)
+    return Playground(
+        stacks,
+        layer,
+        patterns if isinstance(patterns, str) else " ".join(patterns),
+        sparsity,
+        tokens,
+    )
+
+
+class Playground(View):
+    """Its controls are `layer`, `patterns` and `sparsity`. `table` is a DataFrame of the
+    results."""
+
+    def __init__(
+        self, stacks: dict[str, Tensor], layer: str, patterns: str, sparsity: float, tokens: int
+    ) -> None:
+        super().__init__()
+        self._stacks, self._tokens, self.table = stacks, tokens, pandas.DataFrame()
+        once = {"continuous_update": False}
+        self.layer = control(widgets.Dropdown, "Layer", 300, options=list(stacks), value=layer)
+        self.patterns = control(widgets.Text, "Patterns", 400, value=patterns, **once)
+        self.sparsity = control(
+            widgets.FloatSlider, "Sparsity", 270, value=sparsity, max=0.99, step=0.01, **once
+        )
+        self._corners, self._grid = row(), Grid(columns=2, width=920, row_height=230)
+        controls = [self.layer, self.patterns, self.sparsity]
+        self.children = (row(*controls), self.message, self._corners, self._grid.widget)
+        self._on(controls, self._show)
+        with self._changing():
+            self._show()
+
+    def _show(self) -> None:
+        stack = self._stacks[self.layer.value]
+        weight = rows(stack, channels_last=True).to("cpu", torch.float32).contiguous()
+        x = torch.randn(self._tokens, weight.shape[1], generator=torch.Generator().manual_seed(0))
+        window = range(min(_CORNER, len(weight))), range(min(_CORNER, weight.shape[1]))
+        records, pictures = {}, []
+        for name in dict.fromkeys(self.patterns.value.replace(",", " ").split()):
+            pattern = parse_pattern(name)
+            pattern = pattern.at(self.sparsity.value) if is_adjustable(pattern) else pattern
+            mask = make_mask(weight.abs(), pattern)
+            records[name] = {
+                "sparsity": 1 - float(mask.sum() / mask.numel()),
+                "kept_energy": float((weight * mask).square().sum() / weight.square().sum()),
+                "speed_vs_dense": self._speed(x, weight, weight * mask),
+            }
+            pictures.append(
+                Painter(Frame(mask.numpy(), weight.shape[1]), window, pattern, _SIDE).mask()
+            )
+            pictures[-1].title = f"{name}, {records[name]['sparsity']:.0%}"
+        if not records:
+            raise InputError("name a pattern or more, such as: 2:4 unstructured")
+        self.table, self._pictures = pandas.DataFrame.from_dict(records, orient="index"), pictures
+        for old in self._corners.children:
+            old.close()
+        self._corners.children = [_captioned(picture.png(), picture.title) for picture in pictures]
+
+        def bars(column: str, style: int) -> list[Series]:
+            return [Series(column, list(records), self.table[column].tolist(), "bars", style)]
+
+        self._charts = [
+            Chart("pattern", "share of the energy kept", bars("kept_energy", 0)),
+            Chart("pattern", "forward speed over dense", bars("speed_vs_dense", 1), level=1),
+        ]
+        self._grid.show(self._charts)
+
+    def _speed(self, x: Tensor, dense: Tensor, sparse: Tensor) -> float:
+        try:
+            products = (backends.MASKED.linear, dense), (backends.load_cpu().linear, sparse)
+        except BackendError as error:
+            self._say(f"Nothing was timed: {error}", bad=True)
+            return float("nan")
+        works = [functools.partial(product, x, weight, None) for product, weight in products]
+        self._say(
+            f"Each picture is a corner of this {len(dense)} x {dense.shape[1]} weight. Speeds are "
+            f"measured with packing, on {len(x):,} tokens and {torch.get_num_threads()} threads."
+        )
+        return statistics.median(
+            d / s for d, s in zip(*interleave(works, _ROUNDS, _SECONDS), strict=True)
+        )
+
+
+def _captioned(png: bytes, caption: str) -> widgets.HTML:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return widgets.HTML(
+        f'<div style="text-align:center"><img src="{source}"><br>{escape(caption)}</div>'
+    )

@@ -1,0 +1,161 @@
+"""Masks over time, read one layer and one step at a time: from a run, a Sparsifier or a model."""
+
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from workbench._errors import InputError
+from workbench.patterns import Pattern, Unstructured, parse_pattern
+from workbench.patterns._stack import as_stack
+from workbench.sparsity import registry, shards
+from workbench.sparsity.selection import select
+from workbench.sparsity.sparsifier import Sparsifier
+from workbench.tracking import history, snapshots
+from workbench.tracking.matrices import Frame, Orientation, orientations, rounded
+from workbench.tracking.run import Run, load_run
+
+_MOST_IN_MEMORY = 20
+
+
+class Recording(ABC):
+    """`refresh` sets the attributes."""
+
+    title: str
+    steps: list[int]
+    patterns: dict[str, str]  # by layer
+    rows: list[history.Row]
+
+    @abstractmethod
+    def refresh(self) -> None: ...
+
+    @abstractmethod
+    def frame(self, name: str, step: int, with_weight: bool = True) -> Frame: ...
+
+    def pattern(self, name: str) -> Pattern | None:
+        """None if the layer is dense, or under a pattern of the user's own."""
+        with contextlib.suppress(InputError):
+            return parse_pattern(self.patterns[name])
+        return None
+
+    def flips(self, name: str) -> np.ndarray:
+        """How often each weight differs from one snapshot to the next, up to 255."""
+        masks = (self.frame(name, step, with_weight=False).mask for step in self.steps)
+        before = next(masks)
+        counts = np.zeros(before.shape, np.uint8)
+        for taken, mask in enumerate(masks):
+            counts += mask ^ before if taken < 255 else (mask ^ before) & (counts < 255)
+            before = mask
+        return counts
+
+
+def recording_of(source: Any) -> Recording:
+    if isinstance(source, Sparsifier):
+        return OfSparsifier(source)
+    if isinstance(source, nn.Module):
+        return OfModel(source)
+    if isinstance(source, str | os.PathLike):
+        return OfRun(source if isinstance(source, Run) else load_run(source))
+    raise InputError(f"expected a run, its path, a Sparsifier or a model, not {source!r}.")
+
+
+class OfRun(Recording):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._orientations: dict[str, Orientation] = {}
+
+    def refresh(self) -> None:
+        path, summary = self._run.path, self._run.summary
+        self.title = f"{path.name}: {summary['status']} at step {summary['step']}"
+        self.title += f". {summary['error']}" if "error" in summary else ""
+        self.steps, self.rows = self._run.mask_steps, history.sample_rows(path / "metrics.jsonl")
+        for step in self.steps:
+            with contextlib.suppress(InputError):  # `frame` will say which one is damaged
+                self._orientations = self._orientations or snapshots.read_orientations(
+                    self._file("masks", step)
+                )
+        records = summary["layers"]
+        self.patterns = {n: records.get(n, {}).get("pattern", "") for n in self._orientations}
+
+    def frame(self, name: str, step: int, with_weight: bool = True) -> Frame:
+        mask = snapshots.read_snapshot(self._file("masks", step), name)[name]
+        return Frame.of(
+            mask, self._orientations[name], self._weight(name, step) if with_weight else None
+        )
+
+    def _weight(self, name: str, step: int) -> tuple[Tensor, float] | None:
+        if (file := self._file("weights", step)).exists():
+            return snapshots.read_weight(file, name)
+        final = self._run.path / "model.safetensors"
+        if step != self.steps[-1] or not final.exists():
+            return None
+        return rounded(snapshots.read_final_weight(final, name))
+
+    def _file(self, folder: str, step: int) -> Any:
+        return snapshots.step_file(self._run.path / folder, step, ".safetensors")
+
+
+class _InMemory(Recording):
+    """Each `refresh` takes a snapshot."""
+
+    def __init__(self) -> None:
+        self._frames: dict[int, dict[str, Frame]] = {}
+        self.rows = []
+
+    def frame(self, name: str, step: int, with_weight: bool = True) -> Frame:
+        return self._frames[step][name]
+
+    def _add(self, step: int, frames: dict[str, Frame], row: history.Row) -> None:
+        self._frames[step] = frames
+        self.steps = snapshots.thin(sorted(self._frames), _MOST_IN_MEMORY)
+        self._frames = {own: self._frames[own] for own in self.steps}
+        self.rows = [*(old for old in self.rows if old["step"] < step), {"step": step, **row}]
+
+
+class OfSparsifier(_InMemory):
+    def __init__(self, sparsifier: Sparsifier) -> None:
+        super().__init__()
+        self._sparsifier = sparsifier
+
+    def refresh(self) -> None:
+        sparsifier, facing = self._sparsifier, orientations(self._sparsifier)
+        masks, latent, report = sparsifier.masks(), sparsifier.latent(), sparsifier.report()
+        step = max(layer.step for layer in sparsifier._layers.values())
+        frames = {n: Frame.of(mask, facing[n], rounded(latent[n])) for n, mask in masks.items()}
+        self._add(step, frames, sparsifier.stats())
+        self.title = f"{sparsifier._method.name}, after {step} steps"
+        self.patterns = {name: report[name].pattern for name in masks}
+
+
+class OfModel(_InMemory):
+    """Its masks are where its weights are not zero, and its steps count the refreshes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model, self.steps = model, []
+
+    def refresh(self) -> None:
+        frames, self.patterns = {}, {}
+        for name, (weight, layout) in weights_of(self._model).items():
+            mask = weight != 0
+            frames[name] = Frame.of(mask, registry.orientation(layout), rounded(weight))
+            usual = (p for p in ("2:4t", "2:4") if parse_pattern(p).holds(layout(mask)))
+            self.patterns[name] = "dense" if mask.all() else next(usual, "unstructured")
+        self._add(max(self.steps, default=-1) + 1, frames, {})
+        self.title = type(self._model).__name__
+
+
+def weights_of(model: nn.Module) -> dict[str, tuple[Tensor, Callable[[Tensor], Tensor]]]:
+    """Each weight that can be pruned, with its layout."""
+    found = {
+        c.name: (shards.gather(shards.local(c.parameter), c.parameter), c.layout or as_stack)
+        for c in select(model, Unstructured(), None, None)
+        if (c.layout or isinstance(c.uses[0].module, nn.Linear)) and c.parameter.numel()
+    }
+    if not found:
+        raise InputError(f"this {type(model).__name__} has no weight that can be pruned.")
+    return found

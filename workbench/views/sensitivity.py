@@ -1,0 +1,168 @@
+"""`wb.sensitivity`: what pruning each layer alone costs, and the settings that follow from that."""
+
+import itertools
+import math
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+import pandas
+import torch
+from torch import nn
+
+from workbench import backends
+from workbench._build import build
+from workbench._errors import InputError, require_type
+from workbench.patterns import Pattern, parse_pattern
+from workbench.patterns._protocol import is_adjustable
+from workbench.sparsity.calibration import Calibration, LossFn, substituted
+from workbench.sparsity.layer import Layer
+from workbench.sparsity.selection import Globs, select
+from workbench.tracking.run import Run, load_run
+from workbench.views.charts import Chart, Series
+from workbench.views.grid import Grid
+from workbench.views.view import View, control
+
+_RUN_BATCHES = 4
+
+
+def sensitivity(
+    source: Any,
+    batches: Iterable[Any] | None = None,
+    loss_fn: LossFn | None = None,
+    pattern: str | Sequence[str] = "unstructured",
+    sparsities: Sequence[float] = (0.25, 0.5, 0.7, 0.8, 0.9, 0.95),
+    layers: Globs = None,
+    exclude: Globs = None,
+) -> "Sensitivity":
+    """Prunes one layer at a time by magnitude, and measures `loss_fn(model, batch)` on `batches`.
+
+    A Run, or its path, brings its own validation batches and loss. `pattern` may be a list, such as
+    ["3:4", "2:4", "1:4"]; `sparsities` are for a pattern that takes one. The model is not changed.
+    """
+    if isinstance(source, str | os.PathLike):
+        source, own_batches, own_loss = _of_run(load_run(source))
+        batches, loss_fn = own_batches if batches is None else batches, loss_fn or own_loss
+    require_type("source", source, nn.Module, "a model, a run or its path")
+    if batches is None or loss_fn is None:
+        raise InputError("a model's sensitivity needs batches and loss_fn(model, batch).")
+    data = Calibration(source, batches, loss_fn, None, seed=0)
+    data.require("sensitivity")
+    parsed = map(parse_pattern, [pattern] if isinstance(pattern, str) else pattern)
+    levels = [q for p in parsed for q in (map(p.at, sparsities) if is_adjustable(p) else [p])]
+    if not levels:
+        raise InputError("there is nothing to try: give a pattern and a sparsity.")
+    return Sensitivity(*_measure(data, sorted(levels, key=lambda p: p.sparsity), layers, exclude))
+
+
+def _of_run(run: Run) -> tuple[nn.Module, Iterable[Any], LossFn]:
+    config = run.config
+    data, task = build("data", config["data"]), build("task", config["task"])
+    batches = itertools.islice(data.batches("eval", config["trainer"]["batch_size"]), _RUN_BATCHES)
+    return run.model(), batches, lambda model, batch: task._measure(model, batch)[0]
+
+
+def _measure(
+    data: Calibration, levels: list[Pattern], layers: Globs, exclude: Globs
+) -> tuple[pandas.DataFrame, float]:
+    def loss() -> float:
+        return statistics.fmean(float(data.run(batch)) for batch in data.batches())
+
+    records = []
+    with data.trial(evaluating=True), torch.no_grad():
+        baseline = loss()
+        for level in levels:
+            for candidate in (
+                c for c in select(data.model, level, layers, exclude) if not c.skipped
+            ):
+                layer = Layer(candidate, backends.MASKED)
+                with substituted({layer: layer.dense() * layer.best_mask()}):
+                    records.append(
+                        (
+                            layer.name,
+                            str(level),
+                            level.sparsity,
+                            loss() - baseline,
+                            layer.parameter.numel(),
+                        )
+                    )
+    if not records:
+        raise InputError("the model has no layer that these patterns fit.")
+    table = pandas.DataFrame(
+        records, columns=["layer", "pattern", "sparsity", "loss_increase", "weights"]
+    )
+    return table, baseline
+
+
+class Sensitivity(View):
+    """`table` is a DataFrame of every trial, and `tolerance` the control that `settings`
+    follows."""
+
+    def __init__(self, table: pandas.DataFrame, baseline: float) -> None:
+        super().__init__()
+        self.table, self._figure_columns = table, 2
+        usual = 0.01 * abs(baseline) or 0.01
+        span = {"min": math.log10(usual) - 2, "max": math.log10(usual) + 2, "step": 0.05}
+        self.tolerance = control(
+            widgets.FloatLogSlider,
+            "Rise in loss allowed for each layer",
+            520,
+            value=usual,
+            readout_format=".2g",
+            **span,
+        )
+        self._grid, self._code = (
+            Grid(columns=2, width=920, row_height=280, one_legend=True),
+            widgets.HTML(),
+        )
+        self._baseline = baseline
+        self.children = (self.tolerance, self.message, self._grid.widget, self._code)
+        self._on([self.tolerance], self._show)
+        with self._changing():
+            self._show()
+
+    def settings(self, tolerance: float | None = None) -> dict[str, dict[str, Any]]:
+        """For `wb.sparsify(model, layers=...)`: each layer as sparse as it gets before its first
+        trial that costs more than `tolerance`. A layer that fails them all is left out."""
+        most = self.tolerance.value if tolerance is None else tolerance
+        chosen = {}
+        for name, trials in self.table.groupby("layer", sort=False):
+            for trial in itertools.takewhile(
+                lambda t: t.loss_increase <= most, trials.itertuples()
+            ):
+                chosen[name] = {"pattern": trial.pattern, "sparsity": trial.sparsity}
+        return chosen
+
+    def _show(self) -> None:
+        settings, layers = self.settings(), dict(iter(self.table.groupby("layer", sort=False)))
+        chosen = {name: settings.get(name, {}).get("sparsity", 0.0) for name in layers}
+        curves, bars = [], []
+        for style, (name, trials) in enumerate(layers.items()):
+            short = name.removesuffix(".weight")
+            curves.append(
+                Series(
+                    short,
+                    trials["sparsity"].tolist(),
+                    trials["loss_increase"].tolist(),
+                    style=style,
+                )
+            )
+            bars.append(Series(short, [str(style + 1)], [chosen[name]], "bars", style))
+        self._charts = [
+            Chart(
+                "sparsity of this layer alone", "rise in loss", curves, level=self.tolerance.value
+            ),
+            Chart("layer, in order", "sparsity within the tolerance", bars, legend=False),
+        ]
+        self._grid.show(self._charts)
+        sizes = {name: trials["weights"].iloc[0] for name, trials in layers.items()}
+        overall = sum(sizes[name] * chosen[name] for name in layers) / sum(sizes.values())
+        self._say(
+            f"The loss is {self._baseline:.4g} unpruned. These settings remove {overall:.1%} of "
+            "the weights. Pruning the layers together will cost more than any one alone."
+        )
+        code = "".join(f"    {name!r}: {own},\n" for name, own in settings.items())
+        self._code.value = f'<pre style="line-height:1.4">layers = {{\n{escape(code)}}}</pre>'
