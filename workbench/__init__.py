@@ -73,13 +73,13 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    if not _LAZY[name].startswith("workbench.views"):
+        return getattr(importlib.import_module(_LAZY[name]), name)
     try:
         with _needing_extra("notebooks", f"wb.{name}"):
             return getattr(importlib.import_module(_LAZY[name]), name)
     except ModuleNotFoundError as error:
-        if not _LAZY[name].startswith("workbench.views"):
-            raise
-        return functools.partial(_refuse, error)  # so that `import *` and `dir` work without them
+        return functools.partial(_refuse, error)  # so that `import *` works without the extra
 
 
 def _refuse(error: Exception, *args: Any, **kwargs: Any) -> NoReturn:

@@ -41,9 +41,15 @@ def test_the_library_needs_only_torch_and_numpy():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["hydra", "omegaconf", "wandb", "yaml", "safetensors", "tqdm"]))
-import torch, workbench as wb
+sys.modules.update(dict.fromkeys(["PIL", "ipywidgets", "matplotlib", "pandas", "plotly"]))
+import torch, workbench as wb, workbench.benchmarks.command
 layer = torch.nn.Linear(8, 8)
 wb.sparsify(layer, torch.optim.SGD(layer.parameters()), "sr_ste", backend="cpu")
 print(wb.check_mask(layer.weight))
+try:
+    wb.explore(layer)
+except ModuleNotFoundError as error:
+    print(error)
 """
-    assert python("-c", script).stdout == "True\n"
+    legal, advice = python("-c", script).stdout.splitlines()
+    assert legal == "True" and advice.endswith('pip install ".[notebooks]"')

@@ -24,7 +24,7 @@ def test_the_readme_loop():
     assert re.search(r"2.weight +2:4t +cpu +5\d", python("-c", loop).stdout)
 
 
-@pytest.mark.parametrize("page", ["patterns", "schedules", "extending", "library"])
+@pytest.mark.parametrize("page", ["patterns", "schedules", "extending", "library", "notebooks"])
 def test_the_examples(page, monkeypatch):
     monkeypatch.setattr(registry, "_added", [])
     examples = blocks(f"docs/{page}.md", "python")

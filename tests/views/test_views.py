@@ -144,6 +144,7 @@ def test_sensitivity_prunes_each_layer_alone_and_gives_settings_that_sparsify_ta
         )
         assert trial.loss_increase == pytest.approx(loss_fn(alone.finalize(), x).item(), rel=1e-4)
     torch.testing.assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
+    assert view.settings()
     halves = view.table[view.table["sparsity"] == 0.5].sort_values("loss_increase")
     view.tolerance.value = halves["loss_increase"].mean()
     report = wb.sparsify(model, layers=view.settings()).report()

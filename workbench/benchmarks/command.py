@@ -24,7 +24,6 @@ from workbench._timing import interleave
 from workbench.backends.cuda import choice
 from workbench.benchmarks import gpu_cases
 from workbench.benchmarks.cases import Case, Sizes, cases, gpt_name
-from workbench.benchmarks.logging_cost import RUNS, logging_row
 from workbench.benchmarks.masks import mask_rows
 from workbench.benchmarks.memory import peak_megabytes
 from workbench.native import gpu as gpus
@@ -67,6 +66,9 @@ def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
             sizes.width if options.quick else _MASK_SIDE, not options.quick
         )
     for _ in _announced(options.only, ["statistics"]):
+        # Imported here, so that the rest runs where there is only torch, as `make gpu-check` does.
+        from workbench.benchmarks.logging_cost import RUNS, logging_row
+
         smaller = _QUICK_RUN if options.quick else ()
         results["statistics"] = [logging_row(run, options.rounds, smaller) for run in RUNS]
     for _ in _announced(options.only, ["views"]):

@@ -18,7 +18,12 @@ from workbench.views.view import View, control, offer, row
 
 COLOURINGS = ("mask", "weight", "change", "flips")
 _SIDE, _CLOSEST = 512, 8  # pixels; and weights in view at the greatest zoom
-_WIDEST_GROUP, _MOST_BARS = 16, 16
+_WIDEST_GROUP, _MOST_BARS, _CURVES = 16, 16, 3
+_OF_THE_LAYER = {
+    "share of this layer": {"sparsity": "zero", "flip_rate": "flipped"},
+    "history of the mask": {"first_overlap": "overlap with first", "ever_active": "ever active"},
+    "share kept": {"kept_energy": "energy", "kept_magnitude": "magnitude"},
+}
 
 
 def explore(
@@ -115,17 +120,20 @@ class Explorer(View):
 
     def _show_layer(self) -> None:
         rows, own = self._recording.rows, f"layer/{self.layer.value}"
-        self._curves = {
+        curves = {
             name: [
                 *curve(rows, f"train/{name}", "train"),
                 *curve(rows, f"eval/{name}", "validation", 1),
             ]
             for name in ("loss", "accuracy")
         }
-        self._curves["share of this layer"] = [
-            *curve(rows, f"{own}/sparsity", "zero", 2),
-            *curve(rows, f"{own}/flip_rate", "flipped", 3),
-        ]
+        for label, keys in _OF_THE_LAYER.items():
+            named = enumerate(keys.items(), 2)
+            curves[label] = [
+                s for n, (key, name) in named for s in curve(rows, f"{own}/{key}", name, n)
+            ]
+        recorded = sorted(curves, key=lambda label: not curves[label])  # a Sparsifier has no loss
+        self._curves = {label: curves[label] for label in recorded[:_CURVES]}
         self._show_step()
 
     def _show_step(self) -> None:

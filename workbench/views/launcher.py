@@ -177,7 +177,8 @@ class Launcher(View):
         """Only what differs from the experiment."""
         exp, pattern = self.exp.value, self.pattern.value
         config = self._compose(f"+exp={exp}")
-        self.sparsity.disabled = fixed = bool(pattern) and not is_adjustable(parse_pattern(pattern))
+        fixed = bool(pattern) and not is_adjustable(parse_pattern(pattern))
+        self.sparsity.layout.display = "none" if fixed else None
         pairs = {g: (d.value, self._choice(exp, g)) for g, d in self.groups.items()} | {
             "pattern": (pattern or config["pattern"], config["pattern"]),
             "sparsity": (None if fixed else self.sparsity.value, config["sparsity"]),

@@ -49,7 +49,7 @@ def _draw_chart(axes: Any, chart: Chart) -> None:
         axes.axhline(chart.level, color=GREY, linestyle=":")
     if not handles:
         axes.text(0.5, 0.5, _text(chart.note), ha="center", color=GREY, transform=axes.transAxes)
-    elif len(handles) > 1:
+    elif chart.legend and len(handles) > 1:
         axes.legend(handles, [_text(s.name) for s in chart.series], fontsize=7, frameon=False)
     if chart.categorical and sum(map(len, chart.series[0].x)) > _UPRIGHT:
         axes.tick_params("x", labelrotation=90)

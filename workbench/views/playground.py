@@ -20,6 +20,7 @@ from workbench._timing import interleave
 from workbench.patterns import make_mask, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.patterns._stack import as_stack, rows
+from workbench.sparsity.statistics import sparsity as sparsity_of
 from workbench.tracking.matrices import Frame
 from workbench.tracking.run import load_run
 from workbench.views.charts import Chart, Series
@@ -30,6 +31,7 @@ from workbench.views.view import View, control, row
 
 _PATTERNS = ("unstructured", "4:8", "2:4", "2:4t", "block:4x4", "channel")
 _CORNER, _SIDE = 16, 144
+_NOTICEABLE = 0.01
 _ROUNDS, _SECONDS = 15, 0.5
 
 
@@ -128,9 +130,11 @@ class Playground(View):
             self._say(f"Nothing was timed: {error}", bad=True)
             return float("nan")
         works = [functools.partial(product, x, weight, None) for product, weight in products]
+        zeros = sparsity_of(dense)
         self._say(
             f"Each picture is a corner of this {len(dense)} x {dense.shape[1]} weight. Speeds are "
             f"measured with packing, on {len(x):,} tokens and {torch.get_num_threads()} threads."
+            + (f" It is {zeros:.0%} zeros already." if zeros >= _NOTICEABLE else "")
         )
         return statistics.median(
             d / s for d, s in zip(*interleave(works, _ROUNDS, _SECONDS), strict=True)

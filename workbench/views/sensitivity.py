@@ -104,8 +104,14 @@ class Sensitivity(View):
     def __init__(self, table: pandas.DataFrame, baseline: float) -> None:
         super().__init__()
         self.table, self._figure_columns = table, 2
-        usual = 0.01 * abs(baseline) or 0.01
-        span = {"min": math.log10(usual) - 2, "max": math.log10(usual) + 2, "step": 0.05}
+        rises = table["loss_increase"]
+        rises = rises[(rises > 0) & (rises < math.inf)].tolist() or [1.0]
+        usual = statistics.median_low(rises)
+        span = {
+            "min": math.log10(min(rises)) - 1,
+            "max": math.log10(max(rises)) + 0.1,
+            "step": 0.02,
+        }
         self.tolerance = control(
             widgets.FloatLogSlider,
             "Rise in loss allowed for each layer",
@@ -141,7 +147,7 @@ class Sensitivity(View):
         chosen = {name: settings.get(name, {}).get("sparsity", 0.0) for name in layers}
         curves, bars = [], []
         for style, (name, trials) in enumerate(layers.items()):
-            short = name.removesuffix(".weight")
+            short = f"{style + 1}: {name}"
             curves.append(
                 Series(
                     short,
@@ -155,7 +161,9 @@ class Sensitivity(View):
             Chart(
                 "sparsity of this layer alone", "rise in loss", curves, level=self.tolerance.value
             ),
-            Chart("layer, in order", "sparsity within the tolerance", bars, legend=False),
+            Chart(
+                "layer, in order", "sparsity within the tolerance", bars, legend=False, shares=True
+            ),
         ]
         self._grid.show(self._charts)
         sizes = {name: trials["weights"].iloc[0] for name, trials in layers.items()}

@@ -8,6 +8,7 @@ ones. It prunes a little at a time, and so empties no layer. Tanaka et al. 2020.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,13 @@ from workbench.patterns._eased import eased
 from workbench.sparsity import allocation, scores
 from workbench.sparsity.calibration import Calibration, substituted
 from workbench.sparsity.layer import Layer
-from workbench.sparsity.methods.fixed import Fixed, alive, require_data, require_whole
+from workbench.sparsity.methods.fixed import (
+    Fixed,
+    alive,
+    require_data,
+    require_whole,
+    set_gradients,
+)
 from workbench.sparsity.methods.method import Chosen
 from workbench.sparsity.view import LayerView
 
@@ -40,10 +47,7 @@ class _FromGradient(Fixed):
         return calibration.mean_gradient(weights)
 
     def _choose(self, layers: Sequence[Layer]) -> Chosen:
-        weights = {layer: layer.dense() for layer in layers}
-        gradients = self._gradients(layers[0].context.calibration, weights)
-        for layer, gradient in zip(layers, gradients, strict=True):
-            layer.gradient.dense = gradient
+        set_gradients(layers, functools.partial(self._gradients, layers[0].context.calibration))
         return super()._choose(layers)
 
 

@@ -3,7 +3,7 @@
 Han et al. 2015; for N:M, Mishra et al. 2021; gradually, Zhu & Gupta 2017.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -46,6 +46,16 @@ def alive(layer: LayerView) -> Tensor:
     """The weights that have not been pruned. A layer that starts as all zeros has to learn."""
     present = layer.weight.bool() if layer.first else layer.mask
     return present if present.any() or not layer.first else ~present
+
+
+def set_gradients(
+    layers: Sequence[Layer], take: Callable[[dict[Layer, Tensor]], list[Tensor]]
+) -> None:
+    """Has the scores see what `take` makes of the dense weights as their `grad`."""
+    for layer, gradient in zip(
+        layers, take({layer: layer.dense() for layer in layers}), strict=True
+    ):
+        layer.gradient.dense = gradient
 
 
 def require_data(method: Method, layers: Sequence[Layer], loss: bool = True) -> None:
@@ -92,9 +102,7 @@ class Magnitude(Fixed):
     def _choose(self, layers: Sequence[Layer]) -> Chosen:
         calibration = layers[0].context.calibration
         if scores.needs_gradient(self.score) and calibration.given:
-            gradients = calibration.mean_gradient({layer: layer.dense() for layer in layers})
-            for layer, gradient in zip(layers, gradients, strict=True):
-                layer.gradient.dense = gradient
+            set_gradients(layers, calibration.mean_gradient)
         return super()._choose(layers)
 
 
