@@ -20,9 +20,9 @@ FIRST, *OTHERS = sorted(CHECKOUT.glob("notebooks/*.ipynb"))
 NO_VIEW_COMPLAINS = """
 import gc
 from workbench.views.view import View
-views = [view for view in gc.get_objects() if isinstance(type(view), type) and View in
-type(view).__mro__] assert views and not [view.message.value for view in views if "color:" in
-view.message.value]
+views = [view for view in gc.get_objects() if issubclass(type(view), View)]
+complaints = [view.message.value for view in views if "color:" in view.message.value]
+assert views and not complaints, complaints
 """
 
 
