@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from workbench._errors import InputError, name_of, warn
+from workbench._errors import InputError, about, name_of, warn
 from workbench.patterns import NM, Pattern
 from workbench.patterns._adjustable import lacks_sparsity
 from workbench.sparsity import placement, statistics
@@ -46,10 +46,8 @@ def timeline(
 ) -> Timeline:
     sizes = [layer.parameter.numel() for layer in layers]
     removed = sum(x.target.sparsity * size for x, size in zip(layers, sizes, strict=True))
-    try:
+    with about(f"method {method.name!r}, schedule {schedule}"):
         return schedule._timeline(total_steps, removed / sum(sizes))
-    except InputError as error:
-        raise InputError(f"method {method.name!r}, schedule {schedule}: {error}") from None
 
 
 def check_timeline(

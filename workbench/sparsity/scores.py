@@ -5,6 +5,7 @@ LayerView (`weight`, `grad`, `mask`, `state`, `step`, `generator`, or `layer` fo
 first parameter of another name gets the weight, and a second the gradient.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 
@@ -35,6 +36,10 @@ def needs_gradient(score: Score) -> bool:
     return any(field == "grad" and p.default is p.empty for p, field in _parameters(score))
 
 
+def lacks_gradient(layer: LayerView, score: Score) -> bool:
+    return layer._layer.gradient.dense is None and needs_gradient(score)
+
+
 def may_read_gradient(score: Score) -> bool:
     fields = ("grad", "layer") if callable(score) else ("grad",)
     return any(field in fields for _, field in _parameters(score))
@@ -52,7 +57,17 @@ def _function(score: Score) -> Callable[..., Tensor]:
 
 
 def _parameters(score: Score) -> list[tuple[inspect.Parameter, str]]:
-    """The parameters that we fill, each with the field that it gets."""
+    """The parameters that we fill, each with the field that it gets. It is asked at every step, and
+    only a name is sure to be hashable."""
+    return _inspected(score) if callable(score) else _of_name(score)
+
+
+@functools.cache
+def _of_name(name: str) -> list[tuple[inspect.Parameter, str]]:
+    return _inspected(name)
+
+
+def _inspected(score: Score) -> list[tuple[inspect.Parameter, str]]:
     try:
         declared = [*inspect.signature(_function(score)).parameters.values()]
     except ValueError:  # torch's own functions have no signature

@@ -35,7 +35,8 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        if (found := self.summary.get("format")) != FORMAT:
+        summary = self.summary
+        if (found := summary.get("format")) != FORMAT:
             raise InputError(
                 f"{self.path} has format {found}, and this version reads format {FORMAT}. "
                 "Upgrade sparse-workbench."
@@ -43,7 +44,7 @@ class Run:
         for key, kind in (("status", str), ("step", int), ("metrics", dict), ("layers", dict)):
             require_type(
                 f"{key} in {self.path / 'summary.json'}",
-                self.summary.get(key),
+                summary.get(key),
                 kind,
                 f"a {kind.__name__}",
             )

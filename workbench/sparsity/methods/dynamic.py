@@ -57,7 +57,7 @@ class RigL(Method):
     def scores(self, layer: LayerView) -> Tensor:
         if layer.step == 0:
             return layer.random()
-        score = "magnitude" if _lacks_gradient(layer, self.drop) else self.drop
+        score = "magnitude" if scores.lacks_gradient(layer, self.drop) else self.drop
         return scores.demoted(scores.evaluate(score, layer), layer.mask)
 
     def _allocate(self, layers: Sequence[Layer]) -> None:
@@ -70,7 +70,11 @@ class RigL(Method):
         mask = layer.choose(self.scores(layer)) if resized else layer.mask
         # What grew at the very end would never be trained.
         moves = timeline.refreshes(layer.step) and layer.step != timeline.total and not layer.first
-        if not moves or _lacks_gradient(layer, self.drop) or _lacks_gradient(layer, self.grow):
+        if (
+            not moves
+            or scores.lacks_gradient(layer, self.drop)
+            or scores.lacks_gradient(layer, self.grow)
+        ):
             return mask if resized else None
         fraction = self.drop_fraction * timeline.drop_factor(layer.step)
         survivors = _survivors(layer.pattern, mask, scores.evaluate(self.drop, layer), fraction)
@@ -90,10 +94,6 @@ class RigL(Method):
 
 def _is_resized(layer: LayerView) -> bool:
     return layer.first or layer._layer.context.timeline.changes(layer.step, layer._layer.target)
-
-
-def _lacks_gradient(layer: LayerView, score: scores.Score) -> bool:
-    return layer._layer.gradient.dense is None and scores.needs_gradient(score)
 
 
 def _survivors(pattern: Pattern, mask: Tensor, worth: Tensor, fraction: float) -> Tensor:

@@ -84,7 +84,7 @@ class Magnitude(Fixed):
         scores.check_score("score", self.score)
 
     def _rank(self, layer: LayerView) -> Tensor:
-        if layer._layer.gradient.dense is None and scores.needs_gradient(self.score):
+        if scores.lacks_gradient(layer, self.score):
             raise InputError(f"the score of {layer.name} needs a gradient, and this step had none.")
         return scores.evaluate(self.score, layer)
 

@@ -49,7 +49,7 @@ class STE(WithMVUE):
 
     def scores(self, layer: LayerView) -> Tensor:
         """Until there is a gradient, a score that needs one ranks by magnitude."""
-        missing = layer._layer.gradient.dense is None and scores.needs_gradient(self.score)
+        missing = scores.lacks_gradient(layer, self.score)
         return scores.evaluate("magnitude" if missing else self.score, layer)
 
     @property
