@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tests.oracles import greedy_mask
-from workbench.models import GPT, MLP
+from workbench import InputError
+from workbench.models import CNN, GPT, MLP, ResNet
 from workbench.nn._relu2 import squared_relu
 
 
@@ -39,3 +40,18 @@ def test_the_share_of_activations_that_2to4_drops(density):
         1 - squared_relu(x, keep_2_of_4=True).count_nonzero() / squared_relu(x).count_nonzero()
     )
     assert float(dropped) == pytest.approx(density**2 - density**3 / 2, abs=0.002)
+
+
+def test_the_default_resnet_is_resnet_20():
+    model = ResNet(channels=3, classes=10)
+    weighted = [p for name, p in model.named_parameters() if p.ndim > 1 and "shortcut" not in name]
+    assert len(weighted) == 20
+    assert round(sum(p.numel() for p in model.parameters()) / 1e6, 2) == 0.27  # He et al., table 6
+
+
+@pytest.mark.parametrize("cls", [CNN, ResNet])
+@pytest.mark.parametrize("size", [(28, 28), (5, 1)])
+def test_a_convolutional_model_takes_any_image(cls, size):
+    assert cls(2, 7, widths=[4, 6, 8, 8])(torch.randn(3, 2, *size)).shape == (3, 7)
+    with pytest.raises(InputError, match="widths must hold at least 1"):
+        cls(2, 7, widths=[])

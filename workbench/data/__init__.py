@@ -1,6 +1,7 @@
 """The shipped data sets."""
 
+from workbench.data._cifar10 import CIFAR10
 from workbench.data._fashion_mnist import FashionMNIST
 from workbench.data._python_source import PythonSource
 
-__all__ = ["FashionMNIST", "PythonSource"]
+__all__ = ["CIFAR10", "FashionMNIST", "PythonSource"]

@@ -1,18 +1,15 @@
 """Fashion-MNIST, by Zalando Research (Xiao, Rasul and Vollgraf 2017), under the MIT licence."""
 
-import functools
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from workbench import _paths
 from workbench._errors import InputError, require_type
 from workbench.data._download import download
 from workbench.data._idx import read_idx
-from workbench.data._source import Batch, Split
+from workbench.data._images import Images
+from workbench.data._source import Batch
 
 SYSTEM_COPY = Path("/usr/share/datasets/fashion-mnist")
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -28,48 +25,14 @@ _MEAN, _DEVIATION = 72.9, 90.0  # of the training pixels
 _VALIDATION_SHARE = 12  # the last 5,000 of 60,000
 
 
-class FashionMNIST:
+class FashionMNIST(Images):
     """From the folder `root` if given, else the system's copy, else a download into the cache."""
-
-    task = "classification"
 
     def __init__(self, root: str | None = None) -> None:
         require_type("root", root, str | Path | None, "the path of a folder")
         folder = Path(root).expanduser() if root else _default_folder()
-        images, labels = _read_pair(folder, "train", least=2)
-        held_out = max(1, len(labels) // _VALIDATION_SHARE)
-        self._splits = {
-            "train": (images[:-held_out], labels[:-held_out]),
-            "eval": (images[-held_out:], labels[-held_out:]),
-            "test": _read_pair(folder, "t10k", least=1),
-        }
-        self.sizes: Mapping[str, int] = {"in_features": _SIDE * _SIDE, "classes": _CLASSES}
-
-    def training_batch(self, step: int, batch_size: int, seed: int) -> Batch:
-        """Shuffled epochs laid end to end, so every batch is full."""
-        images, labels = self._splits["train"]
-        epochs, places = np.divmod(
-            np.arange(step * batch_size, (step + 1) * batch_size), len(labels)
-        )
-        parts = [
-            _order(len(labels), seed, e)[places[epochs == e]] for e in np.unique(epochs).tolist()
-        ]
-        chosen = torch.from_numpy(np.concatenate(parts))
-        return _normalise(images.index_select(0, chosen)), labels[chosen]
-
-    def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
-        images, labels = self._splits[split]
-        return zip(map(_normalise, images.split(batch_size)), labels.split(batch_size), strict=True)
-
-
-@functools.lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
-
-
-def _normalise(images: Tensor) -> Tensor:
-    """(batch, 28, 28) bytes to (batch, 1, 28, 28) floats."""
-    return images[:, None].float().sub_(_MEAN).div_(_DEVIATION)
+        train, test = _read_pair(folder, "train", least=2), _read_pair(folder, "t10k", least=1)
+        super().__init__(train, test, _CLASSES, _VALIDATION_SHARE, [_MEAN], [_DEVIATION])
 
 
 def _default_folder() -> Path:
@@ -108,4 +71,4 @@ def _read_pair(folder: Path, prefix: str, least: int) -> Batch:
         )
     if labels.max() >= _CLASSES:
         raise InputError(f"{label_file} holds label {labels.max()}; there are {_CLASSES} classes.")
-    return torch.from_numpy(images), torch.from_numpy(labels).long()
+    return torch.from_numpy(images)[:, None], torch.from_numpy(labels).long()

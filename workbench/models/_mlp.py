@@ -5,7 +5,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from workbench._errors import require_int, require_number, require_type
+from workbench._errors import require_number
+from workbench.models._widths import require_widths
 
 
 class MLP(nn.Module):
@@ -13,9 +14,7 @@ class MLP(nn.Module):
         self, in_features: int, classes: int, hidden: Sequence[int] = (512, 512), dropout: float = 0
     ) -> None:
         super().__init__()
-        require_type("hidden", hidden, list | tuple, "a list of widths, such as [512, 512]")
-        for width in hidden:
-            require_int("each width in hidden", width)
+        require_widths("hidden", hidden)
         require_number("dropout", dropout, 0, 1)
         widths = [in_features, *hidden]
         self.hidden = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))

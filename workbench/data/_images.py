@@ -1,0 +1,66 @@
+"""Labelled images that fit in memory as bytes."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.data._source import Batch, Split
+
+
+class Images:
+    """Each split is bytes of shape (count, channels, height, width), and their labels.
+
+    The last `1 / validation_share` of the training images are held out for validation.
+    """
+
+    task = "classification"
+
+    def __init__(
+        self,
+        train: Batch,
+        test: Batch,
+        classes: int,
+        validation_share: int,
+        mean: Sequence[float],
+        deviation: Sequence[float],
+    ) -> None:
+        images, labels = train
+        held_out = max(1, len(labels) // validation_share)
+        self._splits = {
+            "train": (images[:-held_out], labels[:-held_out]),
+            "eval": (images[-held_out:], labels[-held_out:]),
+            "test": test,
+        }
+        self._mean, self._deviation = (torch.tensor(v).view(-1, 1, 1) for v in (mean, deviation))
+        self.sizes: Mapping[str, int] = {
+            "in_features": images[0].numel(),
+            "channels": images.shape[1],
+            "classes": classes,
+        }
+
+    def training_batch(self, step: int, batch_size: int, seed: int) -> Batch:
+        """Shuffled epochs laid end to end, so every batch is full."""
+        images, labels = self._splits["train"]
+        epochs, places = np.divmod(
+            np.arange(step * batch_size, (step + 1) * batch_size), len(labels)
+        )
+        parts = [
+            _order(len(labels), seed, e)[places[epochs == e]] for e in np.unique(epochs).tolist()
+        ]
+        chosen = torch.from_numpy(np.concatenate(parts))
+        return self._normalise(images.index_select(0, chosen)), labels[chosen]
+
+    def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        images, labels = (part.split(batch_size) for part in self._splits[split])
+        return zip(map(self._normalise, images), labels, strict=True)
+
+    def _normalise(self, images: Tensor) -> Tensor:
+        return images.float().sub_(self._mean).div_(self._deviation)
+
+
+@functools.lru_cache(maxsize=2)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)

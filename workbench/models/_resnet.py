@@ -1,0 +1,43 @@
+"""A residual network for small images (He et al. 2016). The defaults give ResNet-20."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from workbench._errors import require_int
+from workbench.models._cnn import convolution
+from workbench.models._widths import require_widths
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = convolution(inputs, outputs, stride=stride)
+        self.second = convolution(outputs, outputs)
+        fits = stride == 1 and inputs == outputs
+        self.shortcut = nn.Identity() if fits else convolution(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.second(self.first(x).relu()) + self.shortcut(x)).relu()
+
+
+class ResNet(nn.Module):
+    """A stage of `depth` blocks for each width. Each stage but the first halves the image."""
+
+    def __init__(
+        self, channels: int, classes: int, widths: Sequence[int] = (16, 32, 64), depth: int = 3
+    ) -> None:
+        super().__init__()
+        require_widths("widths", widths, least=1)
+        require_int("depth", depth)
+        self.stem = convolution(channels, widths[0])
+        self.stages = nn.Sequential()
+        for index, width in enumerate(widths):
+            first = Block(widths[index - 1], width, 2) if index else Block(width, width, 1)
+            rest = (Block(width, width, 1) for _ in range(depth - 1))
+            self.stages.append(nn.Sequential(first, *rest))
+        self.head = nn.Linear(widths[-1], classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x: (batch, channels, height, width). Returns logits: (batch, classes)."""
+        return self.head(self.stages(self.stem(x).relu()).mean((2, 3)))
