@@ -8,7 +8,7 @@ from tests.processes import CHECKOUT, python
 PACKAGE = CHECKOUT / "workbench"
 # From the bottom up.
 FOLDERS = [
-    *("native", "patterns", "backends", "nn", "sparsity", "data", "models"),
+    *("native", "patterns", "backends", "nn", "surgery", "sparsity", "packing", "data", "models"),
     *("tracking", "training", "views", "benchmarks"),
 ]
 

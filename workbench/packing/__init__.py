@@ -1,0 +1,1 @@
+"""Packed files and plain exports. docs/export.md describes both."""
