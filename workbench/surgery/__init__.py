@@ -1,0 +1,1 @@
+"""The dataflow graph, and the changes of shape or order that are made on it."""
