@@ -1,0 +1,29 @@
+"""A tiny GPT-2, built from a config. transformers takes seconds to import, and every check of CI
+collects these tests, so it is imported on use."""
+
+from torch import nn
+
+
+def gpt2(vocab_size=32, context=8, **options):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    config = GPT2Config(vocab_size=vocab_size, n_positions=context, **sizes, **options)
+    return GPT2LMHeadModel(config)
+
+
+def from_pretrained(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+class Logits(nn.Module):
+    """As the trainer wants it."""
+
+    def __init__(self, vocab_size, context):
+        super().__init__()
+        self.lm = gpt2(vocab_size, context)
+
+    def forward(self, tokens):
+        return self.lm(tokens).logits

@@ -1,0 +1,126 @@
+"""`export_model`: every format at once, each read back and checked before it is put in place."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from workbench._errors import InputError, require_type
+from workbench.packing import huggingface, plain
+from workbench.packing.load import load_packed
+from workbench.packing.outputs import checked_difference, outputs_of, require_checkable
+from workbench.packing.report import Export, ExportReport
+from workbench.packing.save import is_pruned, save_packed
+from workbench.packing.state import ties
+
+PACKED, STATE_DICT, HUGGING_FACE = "packed.safetensors", "state_dict.pt", "huggingface"
+
+
+class _Format(NamedTuple):
+    save: Callable[[nn.Module, Path], None]
+    load: Callable[[Path, nn.Module], nn.Module]
+    covers: Callable[[nn.Module], Iterable[nn.Module]] = lambda model: [model]
+
+
+_FORMATS = {
+    PACKED: _Format(save_packed, load_packed),
+    STATE_DICT: _Format(plain.save_state_dict, plain.load_state_dict),
+    HUGGING_FACE: _Format(
+        huggingface.save_folder,
+        huggingface.load_folder,
+        lambda model: huggingface.pretrained_parts(model).values(),
+    ),
+}
+
+
+def export_model(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    example_inputs: Any,
+    *,
+    overwrite: bool = False,
+) -> ExportReport:
+    """Writes a packed file, a stock `state_dict` and, for a Hugging Face model, its folder.
+
+    Each is read back, and must give the model's own output on `example_inputs`: the model's
+    argument, or a tuple or a dict of them. If one does not, nothing is exported. An earlier export
+    in `folder` is refused, unless `overwrite`. The model is left as it is.
+    """
+    require_type("folder", folder, str | os.PathLike, "the path of a folder")
+    out = Path(folder).expanduser()
+    require_free(out, overwrite, "pass overwrite=True")
+    stock = plain.stock_copy(model)
+    if not (dense_size := _dense_size(stock)):
+        raise InputError("the model has no weights to export.")
+    expected = outputs_of(model, example_inputs)
+    require_checkable(expected)
+    names, skipped = _choose_formats(stock)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=out) as drafts:
+            written = {}
+            for name in names:
+                draft = Path(drafts, name)
+                found = outputs_of(_round_trip(stock, _FORMATS[name], draft), example_inputs)
+                difference = checked_difference(name, found, expected)
+                written[name] = Export(out / name, _size(draft), difference)
+            _publish(Path(drafts), out)
+    except OSError as error:
+        raise InputError(f"cannot export to {out}: {error.strerror or error}.") from None
+    return ExportReport(written, skipped, dense_size)
+
+
+def require_free(folder: Path, overwrite: bool, remedy: str) -> None:
+    taken = [name for name in _FORMATS if os.path.lexists(folder / name)]
+    for name in taken:
+        # Every export has a state_dict. Without one, this may well be the Hugging Face cache.
+        if (folder / name).is_dir() and (name != HUGGING_FACE or STATE_DICT not in taken):
+            raise InputError(f"{folder / name} is not part of an export. Choose another folder.")
+    if taken and not overwrite:
+        raise InputError(
+            f"{folder} already holds {', '.join(taken)}. Choose another folder, or {remedy}."
+        )
+
+
+def _choose_formats(model: nn.Module) -> tuple[list[str], dict[str, str]]:
+    """Those to write, and why any other that might be expected is not."""
+    skipped = {}
+    if not is_pruned(model, model.state_dict()):
+        skipped[PACKED] = "the model is dense, so packing would save nothing"
+    if reason := huggingface.objection(model):
+        skipped[HUGGING_FACE] = reason
+    fitting = (name for name, own in _FORMATS.items() if list(own.covers(model)))
+    return [name for name in fitting if name not in skipped], skipped
+
+
+def _round_trip(model: nn.Module, form: _Format, path: Path) -> nn.Module:
+    form.save(model, path)
+    for part in form.covers(model):  # so that the output can come only from what is read back
+        for tensor in part.state_dict().values():
+            tensor.zero_()
+    return form.load(path, model)
+
+
+def _publish(drafts: Path, folder: Path) -> None:
+    """Nothing of an earlier export stays, since it would be taken for a part of this one."""
+    for name in _FORMATS:
+        draft, path = drafts / name, folder / name
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif not draft.is_file():
+            path.unlink(missing_ok=True)
+        if draft.exists():
+            draft.replace(path)
+
+
+def _dense_size(model: nn.Module) -> int:
+    state = model.state_dict()
+    return sum(state[key].nbytes for key in state.keys() - ties(state).keys())
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
