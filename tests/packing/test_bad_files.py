@@ -78,6 +78,12 @@ def test_a_file_of_another_kind():
     refused(model, "manifest is not a JSON object")
 
 
+def test_an_offset_of_thousands_of_digits():
+    header = b'{"a":{"data_offsets":[0,%s]}}' % (b"9" * 4300)
+    FILE.write_bytes(len(header).to_bytes(8, "little") + header)
+    refused(mlp(), "damaged")
+
+
 def test_a_changed_value_fails_the_checksum():
     content, values = GOOD.read_bytes(), take_apart(GOOD)[1]["ragged.weight.values"]["data"]
     FILE.write_bytes(content.replace(values, values[::-1]))

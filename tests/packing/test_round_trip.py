@@ -1,4 +1,5 @@
 import copy
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from torch import nn
 import workbench as wb
 from tests.packing import by_the_docs
 from tests.packing.models import EveryFeature, Tied, bits, holding, mlp, raw
+from tests.processes import CHECKOUT
 from workbench.nn import SemiSparseLinear, swap_linear_with_semi_sparse_linear
 from workbench.packing import sparse
+from workbench.surgery.resize import plan_resize
 
 FILE = Path("model.safetensors")
 STORED = Path(__file__).parent / "stored" / "format-1.safetensors"
@@ -199,8 +202,24 @@ def test_a_run_time_layer_does_not_prune_the_embedding_that_it_is_tied_to():
         round_trip(model, fresh, allow_dense=True)
 
 
+def test_a_shrunk_model_resizes_a_fresh_one_and_gives_it_the_bias_that_it_gained():
+    model, fresh = (nn.Linear(8, 6, bias=False).double() for _ in range(2))
+    entry = {"shapes": {"weight": [6, 3], "bias": [6]}, "sizes": {"in_features": 3}}
+    plan_resize(model, {"format": 1, "modules": {"": entry}}).apply()
+    nn.init.normal_(model.bias)
+    first = round_trip(model, fresh)
+    assert fresh.in_features == 3 and round_trip(fresh, model) == first
+
+
 def test_a_file_of_format_1_still_opens():
     assert bits(wb.load_packed(STORED, EveryFeature())) == bits(EveryFeature(rows=10).fill())
+
+
+def test_the_examples_of_the_docs():
+    page = (CHECKOUT / "docs/export.md").read_text()
+    for example in re.findall("```python\n(.*?)```", page, re.DOTALL):
+        exec(example, {"torch": torch, "wb": wb})
+    assert f"| {Path('layer.safetensors').stat().st_size / 4 / 256**2:.1%} |" in page
 
 
 def test_a_failed_save_leaves_the_old_file(monkeypatch):
@@ -212,6 +231,12 @@ def test_a_failed_save_leaves_the_old_file(monkeypatch):
     with pytest.raises(wb.InputError, match="cannot write model.safetensors: No space"):
         wb.save_packed(EveryFeature().fill(), FILE)
     assert list(Path().iterdir()) == [FILE] and FILE.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(("path", "cause"), [(".", "it is a folder"), ("no/such", "No such file")])
+def test_a_path_that_cannot_be_written(path, cause):
+    with pytest.raises(wb.InputError, match=cause):
+        wb.save_packed(EveryFeature().fill(), path)
 
 
 class WithNotes(nn.Linear):

@@ -1,6 +1,7 @@
 """The safetensors file around a packed model: its version, its checksum, and why it won't open."""
 
 import json
+import sys
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +27,8 @@ def write(path: Path, tensors: dict[str, Tensor], fields: Mapping[str, Any]) -> 
     fields = json.loads(json.dumps({"format": FORMAT, **fields}))  # as the reader will see them
     text = json.dumps({**fields, "crc32": _checksum(tensors, fields)}, separators=_COMPACT)
     try:
+        if path.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder. Give the path of a file.")
         write_atomically(path, safetensors.torch.save(tensors, {_KEY: text}))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from None
@@ -67,10 +70,16 @@ def _require_whole(path: Path) -> None:
         if size < _LENGTH_BYTES + length:
             raise InputError(f"the file is truncated: it ends in its header, after {size} bytes.")
         header = _json_object(file.read(length), "header")
-    places = [entry.get("data_offsets") for entry in header.values() if isinstance(entry, dict)]
-    ends = [own[-1] for own in places if isinstance(own, list) and own and type(own[-1]) is int]
-    if size < (whole := _LENGTH_BYTES + length + max(ends, default=0)):
+    if size < (whole := _LENGTH_BYTES + length + max(map(_end_of, header.values()), default=0)):
         raise InputError(f"the file is truncated: it has {size} of its {whole} bytes.")
+
+
+def _end_of(entry: Any) -> int:
+    """Where a tensor's data ends. A malformed entry is left for safetensors to refuse."""
+    match entry:
+        case {"data_offsets": [_, int(end)]} if end <= sys.maxsize:
+            return end
+    return 0
 
 
 def _fields(metadata: Mapping[str, str]) -> dict[str, Any]:
