@@ -16,10 +16,13 @@ from workbench._errors import needing_extra as _needing_extra
 from workbench._version import __version__
 from workbench.patterns import check_mask, make_mask
 from workbench.sparsity.registry import add_supported_layer
+from workbench.sparsity.shrink import shrink, shrink_report
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
 
 if TYPE_CHECKING:
+    from workbench.packing.load import load_packed
+    from workbench.packing.save import save_packed
     from workbench.tracking.run import Run, load_run
     from workbench.tracking.table import runs
     from workbench.training.launch import train
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
 
 # These need more than torch and numpy, so they load on first use.
 _LAZY = {
+    "save_packed": "workbench.packing.save",
+    "load_packed": "workbench.packing.load",
     "Run": "workbench.tracking.run",
     "load_run": "workbench.tracking.run",
     "train": "workbench.training.launch",
@@ -56,6 +61,7 @@ __all__ = [
     "compare",
     "explore",
     "launcher",
+    "load_packed",
     "load_run",
     "make_mask",
     "methods",
@@ -63,8 +69,11 @@ __all__ = [
     "patterns",
     "playground",
     "runs",
+    "save_packed",
     "schedules",
     "sensitivity",
+    "shrink",
+    "shrink_report",
     "sparsify",
     "train",
 ]

@@ -13,7 +13,15 @@ from workbench import backends
 from workbench._errors import InputError, require_choice, require_int, require_type, warn
 from workbench.patterns import _parse, parse_pattern
 from workbench.patterns._protocol import is_adjustable
-from workbench.sparsity import methods, placement, refusals, schedules, statistics, watch
+from workbench.sparsity import (
+    methods,
+    permutation,
+    placement,
+    refusals,
+    schedules,
+    statistics,
+    watch,
+)
 from workbench.sparsity.allocation import allocate
 from workbench.sparsity.calibration import Calibration, LossFn
 from workbench.sparsity.context import Context
@@ -22,6 +30,7 @@ from workbench.sparsity.layer import Layer
 from workbench.sparsity.proposals import obeys
 from workbench.sparsity.selection import Candidate, Globs, LayerSettings, select
 from workbench.sparsity.sparsifier import Sparsifier
+from workbench.surgery.edits import Edits
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -68,16 +77,16 @@ def sparsify(
     `layers` and `exclude` are globs on module or parameter names, and `layers` may map a glob to
     its own settings. `masks` are the masks to start from. With no optimizer, it prunes once.
     `calibration` holds batches for `loss_fn(model, batch)`, for the methods that look at data.
+    `permute` reorders the channels that `example_inputs` pass through, so that N:M keeps more.
     A second call on the same weights replaces the first.
     """
     require_type("model", model, nn.Module, "a torch.nn.Module")
-    optimizers = _optimizers(optimizer)
+    optimizers = listed_optimizers(optimizer)
     method = methods.make_method(method)
     schedule = schedules.make_schedule(schedule, method.default_schedule())
     require_int("seed", seed, least=0)
     backends.check_name(backend)
-    if permute:
-        raise InputError("permute=True: this version has no channel permutation.")
+    require_type("permute", permute, bool, "True or False")
     if total_steps is not None:
         require_int("total_steps", total_steps)
     if not optimizers:
@@ -106,16 +115,26 @@ def sparsify(
                 layer.optimizer = weakref.ref(own)
     refusals.check_timeline(method, timeline, chosen, bool(optimizers))
     method._check(chosen)
+    if permute:
+        permutation.check(chosen, method, optimizers, bool(given))
+    deferred = permute and permutation.is_deferred(chosen)
 
     joint = method._joint or allocation == "global"
     drivers = [Driver(own, chosen if joint else own, method, backend, given) for _, own in shares]
-    _start(drivers[:1] if joint else drivers, candidates, given)
+    with Edits() as edits:
+        if permute and not deferred:
+            permutation.permute(chosen, optimizers, edits)
+        _start(drivers[:1] if joint else drivers, candidates, given)
+        edits.commit()
     for driver in drivers:
         driver.resume()
-    return Sparsifier(schedule, candidates, drivers, [o for o, _ in shares if o is not None])
+    hooks = permutation.defer(chosen, optimizers) if deferred else []  # ahead of the Sparsifier's
+    sparsifier = Sparsifier(schedule, candidates, drivers, [o for o, _ in shares if o is not None])
+    sparsifier._handles += hooks
+    return sparsifier
 
 
-def _optimizers(given: Any) -> list[Optimizer]:
+def listed_optimizers(given: Any) -> list[Optimizer]:
     optimizers = (
         [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     )

@@ -22,7 +22,10 @@ def structure(model: nn.Module) -> dict[str, Any]:
     modules = {}
     for name, module in model.named_modules():
         if changed := vars(module).get(MARK):
-            parts = {"shapes": sizes.shapes_of(module), "sizes": sizes.sizes_of(module)}
+            parts: dict[str, Any] = {
+                "shapes": sizes.shapes_of(module),
+                "sizes": sizes.sizes_of(module),
+            }
             modules[name] = {
                 part: {k: v if isinstance(v, int) else [*v] for k, v in own.items() if k in changed}
                 for part, own in parts.items()

@@ -1,0 +1,88 @@
+"""Removes channels from a model's tensors and sizes, and from its optimizers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from workbench.surgery import sizes
+from workbench.surgery.edits import Edits
+from workbench.surgery.fold import Fold
+from workbench.surgery.graph import Graph
+from workbench.surgery.reindex import Reindex, moments, reindexings
+
+
+def cut(
+    graph: Graph,
+    keep: np.ndarray,
+    folds: Iterable[Fold],
+    optimizers: Sequence[Optimizer],
+    edits: Edits,
+) -> None:
+    changes = reindexings(graph, lambda channels: np.flatnonzero(keep[channels]))
+    for fold in folds:
+        _apply(fold, changes, optimizers, edits)
+    after = {tensor: reindex(tensor) for tensor, reindex in changes.items()}
+    for module in graph.model.modules():
+        own = {name: getattr(module, name) for name in sizes.shapes_of(module)}
+        if changed := {name: tuple(after[t].shape) for name, t in own.items() if t in after}:
+            for name, size in sizes.sizes_for(module, sizes.shapes_of(module) | changed).items():
+                edits.set_size(module, name, size)
+            for name in changed:
+                edits.mark(module, name)
+    for tensor, reindex in changes.items():
+        for state, key in moments(optimizers, tensor):
+            edits.assign(state, key, reindex(state[key]))
+        edits.replace(tensor, after[tensor], None if tensor.grad is None else reindex(tensor.grad))
+    _resize_norms(graph, keep, edits)
+
+
+def _apply(
+    fold: Fold, changes: dict[Tensor, Reindex], optimizers: Sequence[Optimizer], edits: Edits
+) -> None:
+    if fold.bias is not None:
+        values = fold.bias.data.clone()
+        values[fold.start :][: len(fold.amount)] += fold.amount
+        edits.replace(fold.bias, values, fold.bias.grad)
+        return
+    module: Any = fold.module
+    values, dim = fold.amount.to(module.weight.dtype), int(getattr(module, "transposed", False))
+    if module.weight in changes and (rows := changes[module.weight].indices.get(dim)) is not None:
+        if rows.ndim == 2:  # within each group
+            rows = rows + module.weight.shape[1] * np.arange(len(rows))[:, None]
+        values = values[rows.ravel()]
+    bias = edits.add_bias(module, values)
+    for optimizer in optimizers:
+        _enlist(optimizer, module.weight, bias, edits)
+
+
+def _enlist(optimizer: Optimizer, weight: Tensor, bias: Tensor, edits: Edits) -> None:
+    """Straight after its weight, where an optimizer that is built afresh will have it."""
+    for group in optimizer.param_groups:
+        for place in [i + 1 for i, own in enumerate(group["params"]) if own is weight]:
+            group["params"].insert(place, bias)
+            edits.callback(group["params"].pop, place)
+            if names := group.get("param_names"):
+                names.insert(place, names[place - 1].removesuffix("weight") + "bias")
+                edits.callback(names.pop, place)
+            if isinstance(optimizer, torch.optim.Adagrad):  # whose constructor makes its state
+                total = torch.full_like(bias, optimizer.defaults["initial_accumulator_value"])
+                step = torch.zeros_like(optimizer.state[weight]["step"])
+                edits.assign(optimizer.state, bias, {"step": step, "sum": total})
+
+
+def _resize_norms(graph: Graph, keep: np.ndarray, edits: Edits) -> None:
+    """From what they are given, since they need have no tensor."""
+    for step, axes in graph.flow.norms:
+        module = step.module
+        covered = step.arguments.get("normalized_shape") or step.inputs[0].shape[1:2]
+        pairs = zip(axes, covered, strict=True)
+        shape = tuple(n if a is None else int(keep[graph.of(a)].sum()) for a, n in pairs)
+        if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+            edits.set_size(module, "normalized_shape", shape)
+        elif isinstance(module, nn.GroupNorm | nn.modules.batchnorm._NormBase):
+            (name,) = sizes.sizes_of(module)
+            edits.set_size(module, name, shape[0])
