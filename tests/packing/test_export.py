@@ -49,6 +49,16 @@ def test_a_run_time_layer_is_exported_pruned():
     assert torch.equal(weight.T, layer(torch.eye(16))) and layer.weight.all()
 
 
+def test_a_shrunk_model_needs_no_zeros_and_is_rebuilt_from_its_file():
+    model, x = mlp(), torch.randn(4, 16)
+    for _ in range(2):
+        wb.shrink(model, x, sparsity=0.5)
+    export_model(model, OUT, x)
+    rebuilt, stock = wb.load_packed(OUT / BOTH[0], mlp()), mlp(hidden=8)
+    stock.load_state_dict(torch.load(OUT / "state_dict.pt", weights_only=True))
+    assert bits(rebuilt) == bits(stock) == bits(model) and repr(rebuilt) == repr(stock)
+
+
 def test_tied_weights_stay_tied():
     export_model(pruned(Tied()), OUT, (TOKENS,))
     state = torch.load(OUT / "state_dict.pt", weights_only=True)
