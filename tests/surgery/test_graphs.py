@@ -177,6 +177,11 @@ CASES = {
         STEPS,
         [8, 4, 4, 2],
     ),
+    "repeated": (
+        lambda: Net(lambda net, x: net.b(net.a(x).repeat(1, 2)), **linears(a=(6, 4), b=(8, 2))),
+        ROWS,
+        [2, 2],
+    ),
     "one layer called twice": (
         lambda: Net(
             lambda net, x: net.b(net.a(x).relu()) - net.b(net.a(-x).relu()),
@@ -438,7 +443,8 @@ def test_the_feed_forward_width_of_a_stock_transformer(norm_first):
 def test_stock_attention_loses_heads_with_its_width(crossed):
     def forward(net, x):
         y = net.a(x)
-        return net.b(net.attention(y, *[x if crossed else y] * 2)[0])
+        padding = x[..., 0] > x[:, :1, 0]
+        return net.b(net.attention(y, *[x if crossed else y] * 2, padding)[0])
 
     sizes = {"kdim": 6, "vdim": 6} if crossed else {}
     attention = nn.MultiheadAttention(8, 4, batch_first=True, **sizes)
@@ -452,6 +458,16 @@ def test_stock_attention_loses_heads_with_its_width(crossed):
     expected = model(x)
     same(wb.shrink(model, torch.randn(3, 4, 6), sparsity=0.5)(x), expected)
     assert (model.attention.embed_dim, model.attention.num_heads) == (4, 2)
+
+
+def test_heads_stay_if_their_average_is_returned():
+    def forward(net, x):
+        y, weights = net.attention(*[net.a(x)] * 3)
+        return net.b(y), weights
+
+    model = Net(forward, attention=nn.MultiheadAttention(8, 4), **linears(a=(6, 8), b=(8, 2)))
+    wb.shrink(model, torch.randn(STEPS), sparsity=0.5)
+    assert model.attention.num_heads == 4 and "`mean`" in repr(wb.shrink_report(model))
 
 
 def test_our_gpt():
@@ -472,6 +488,7 @@ def test_a_tied_head_stays_tied():
     model.head.weight = model.tokens.weight
     wb.shrink(model, tokens, sparsity=0.5)
     assert model.head.weight is model.tokens.weight and model.head.weight.shape == (11, 8)
+    assert [wb.shrink_report(model).layers[name].after for name in ("tokens", "head")] == [8, 11]
 
 
 def test_our_resnet():

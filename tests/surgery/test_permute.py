@@ -8,7 +8,6 @@ from torch import nn
 
 import workbench as wb
 from tests.surgery.nets import Net, mlp, same, seasoned, untouched
-from tests.surgery.test_graphs import CASES, DEEP, STEPS, recurrent
 from workbench.models import GPT, ResNet
 from workbench.surgery.search import search
 
@@ -37,11 +36,21 @@ def magnitude(model, masks):
     return sum(model.get_parameter(name)[mask].abs().sum().item() for name, mask in masks.items())
 
 
+def recurrent():
+    layers = {"rnn": nn.LSTM(6, 8, 2, bidirectional=True), "head": nn.Linear(16, 4)}
+    return Net(lambda net, x: net.head(net.norm(net.rnn(x)[0])), norm=nn.LayerNorm(16), **layers)
+
+
+def concatenated():
+    layers = {"a": nn.Linear(6, 5), "b": nn.Linear(6, 8), "c": nn.Linear(19, 4)}
+    return Net(lambda net, x: net.c(torch.cat([net.a(x), x, net.b(x)], 1)), **layers)
+
+
 MODELS = {
     "odd chain": (lambda: mlp(7, 18, 13, 4), lambda: torch.randn(3, 7)),
     "resnet": (lambda: ResNet(4, 3, (8, 8), depth=1), lambda: torch.randn(2, 4, 6, 6)),
     "gpt": (lambda: GPT(9, 4, width=8, depth=1, heads=2), lambda: torch.randint(9, (2, 4))),
-    "lstm": (lambda: recurrent(norm=nn.LayerNorm, **DEEP), lambda: torch.randn(STEPS)),
+    "lstm": (lambda: recurrent(), lambda: torch.randn(5, 2, 6)),
     "grouped": (
         lambda: nn.Sequential(
             nn.Conv1d(4, 16, 1),
@@ -50,7 +59,7 @@ MODELS = {
         ),
         lambda: torch.randn(2, 4, 5),
     ),
-    "concatenation": (CASES["concatenation with the input"][0], lambda: torch.randn(3, 6)),
+    "concatenation": (concatenated, lambda: torch.randn(3, 6)),
 }
 
 

@@ -52,6 +52,6 @@ def _set_data(tensor: Tensor, values: Tensor, grad: Tensor | None) -> None:
         # A graph that someone still holds, as through last step's loss, keeps alive a gradient
         # accumulator that expects the old shape. torch drops it only when the dtype changes.
         other = torch.float32 if tensor.dtype == torch.float64 else torch.float64
-        tensor.data = torch.empty(0, dtype=other)
+        tensor.data = torch.empty(0, dtype=other, device=tensor.device)
     tensor.data = values
     tensor.grad = grad

@@ -54,6 +54,8 @@ class Balance:
 @dataclass
 class Flow:
     fixed: dict[Factor, str]  # factors that cannot carry channels, and why; this pass adds to it
+    needed: set[Step]
+    tied: dict[Factor, str] = field(default_factory=dict)  # to a size that this pass found fixed
     held: dict[int, list[Axis]] = field(default_factory=dict)  # by id of parameter or buffer
     grouped: dict[int, Labels] = field(default_factory=dict)  # dimension 1, as (groups, size)
     stacked: dict[Value, list[Labels]] = field(default_factory=dict)  # an RNN's last states
@@ -109,7 +111,7 @@ class Flow:
         labelled = [axis for axis in axes if axis is not None]
         if not labelled or len(labelled) < len(axes):
             for axis in labelled:
-                self.pin(axis, f"{step} ties them to an input, or to another size that is fixed")
+                self._pin(axis, f"{step} ties them to an input, or another fixed size", self.tied)
             return None
         for axis in labelled[1:]:
             self._union(labelled[0], axis)
@@ -117,9 +119,7 @@ class Flow:
 
     def pin(self, axis: Axis, reason: str) -> None:
         if axis is not None:
-            self.pins.append((axis, reason))
-            if id(axis) in self.factors:
-                self.fixed.setdefault(self.factors[id(axis)], reason)
+            self._pin(axis, reason, self.fixed)
 
     def pin_all(self, values: list[Value], reason: str) -> None:
         for value in values:
@@ -141,6 +141,11 @@ class Flow:
 
     def roots(self) -> Labels:
         return self.find(np.arange(len(self._parent)))
+
+    def _pin(self, axis: Labels, reason: str, factors: dict[Factor, str]) -> None:
+        self.pins.append((axis, reason))
+        if id(axis) in self.factors:
+            factors.setdefault(self.factors[id(axis)], reason)
 
     def _union(self, a: Labels, b: Labels) -> None:
         """Several pairs may compete for one root, so it can take a few rounds."""

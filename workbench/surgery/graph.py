@@ -126,7 +126,9 @@ class Graph:
 
     def layer_of(self, producer: Producer) -> str:
         """The module's name, or the weight's if it is the model's own."""
-        name = self.names[id(producer.weight)]
+        name, step = self.names[id(producer.weight)], producer.step
+        if any(own is producer.weight for own in step.module.parameters(recurse=False)):
+            return step.key[0] or name  # which tells a tied head from its embedding
         return name.rpartition(".")[0] or name
 
     @functools.cached_property
@@ -181,11 +183,7 @@ class Graph:
 
     def _feed_later(self) -> np.ndarray:
         """Channels that a layer reads, on the way to an output, after the last one wrote them."""
-        needed, order = set(self.trace.returned), {}
-        for place, step in reversed(list(enumerate(self.trace.steps))):
-            if not needed.isdisjoint(step.outputs):
-                needed.update(step.inputs)
-                order[step] = place
+        order = {step: i for i, step in enumerate(self.trace.steps) if step in self.flow.needed}
         written, read = np.full((2, self.size), -1)
         for producer in self.flow.producers:
             if producer.step in order and not producer.depthwise:
@@ -201,16 +199,18 @@ class Graph:
 
 def _flow(trace: Trace, rigid: Rigid) -> Flow:
     """Starts again whenever a reshape has put channels on a factor that turns out to be fixed."""
-    fixed = dict(rigid.factors)
+    fixed, needed = dict(rigid.factors), trace.needed()
     while True:
-        flow, count = Flow(fixed), len(fixed)
+        flow, count = Flow(fixed, needed), len(fixed)
         for step in trace.steps:
             (rule_for(step.op) or movement.unknown)(flow, step)
         for value in trace.returned:
             if value not in flow.stacked:
                 flow.axes(value)
-        if len(fixed) == count:
-            break
+        if len(fixed) == count:  # or else a tie may be only the result of a wrong factor
+            if not flow.tied:
+                break
+            fixed |= flow.tied
     for value, reason in rigid.values.items():
         flow.pin_all([value], reason)
     return flow

@@ -51,6 +51,13 @@ def expand(flow: Flow, step: Step) -> None:
     flow.give(y, [axis if old == new else flow.fresh(new) for axis, old, new in each])
 
 
+def repeat(flow: Flow, step: Step) -> None:
+    x, y = step.inputs[0], step.outputs[0]
+    axes = [None] * (len(y.shape) - len(x.shape)) + flow.axes(x)
+    pairs = zip(axes, step.arguments["repeats"], strict=True)
+    flow.give(y, [axis if axis is None or n == 1 else np.tile(axis, n) for axis, n in pairs])
+
+
 def permute(flow: Flow, step: Step) -> None:
     axes = flow.axes(step.inputs[0])
     if "dims" in step.arguments:
@@ -231,10 +238,10 @@ def repack(flow: Flow, step: Step) -> None:
 
 def _except_along(flow: Flow, step: Step, dims: set[int]) -> None:
     axes = flow.axes(step.inputs[0])
-    # Attention averages its weights over the heads, whether or not anyone looks at them.
-    if not (step.name == "mean" and hasattr(step.module, "in_proj_weight")):
-        for dim in dims:
-            flow.pin(axes[dim], f"{step} works across them")
+    # MultiheadAttention averages its weights over the heads, whether or not anyone wants them.
+    idle = step.name == "mean" and step not in flow.needed
+    for dim in () if idle else dims:
+        flow.pin(axes[dim], f"{step} works across them")
     flow.pin_all(step.inputs[1:], f"{step} picks by them")
     for output in step.outputs:
         if len(output.shape) == len(axes):

@@ -32,7 +32,7 @@ class Reindex:
             elif tensor.shape[dim] > 1:
                 groups = zip(result.chunk(len(index)), index, strict=True)
                 result = torch.cat([group.index_select(dim, own) for group, own in groups])
-        for layout in (torch.channels_last, torch.channels_last_3d):
+        for layout in () if tensor.is_sparse else (torch.channels_last, torch.channels_last_3d):
             if tensor.is_contiguous(memory_format=layout) and not tensor.is_contiguous():
                 return result.contiguous(memory_format=layout)
         return result

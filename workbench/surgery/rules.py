@@ -25,6 +25,7 @@ _NAMES: dict[Rule, str] = {
     "empty_like bernoulli native_dropout hardswish log_sigmoid rrelu masked_fill",
     movement.factory: "zeros ones full empty new_zeros new_ones new_full new_empty",
     movement.expand: "expand",
+    movement.repeat: "repeat",
     movement.permute: "permute transpose t",
     movement.reshape: "view _unsafe_view reshape flatten unflatten squeeze unsqueeze",
     movement.select: "select unbind",

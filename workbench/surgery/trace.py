@@ -56,6 +56,15 @@ class Trace:
     results: list[Tensor] = field(default_factory=list)  # what evaluation returned
     error: Exception | None = None  # what the model raised after these steps
 
+    def needed(self) -> set[Step]:
+        """The steps that bear on what the model returns, or that have some other effect."""
+        values, steps = set(self.returned), set()
+        for step in reversed(self.steps):
+            if step.op._schema.is_mutable or not step.outputs or values.intersection(step.outputs):
+                values.update(step.inputs)
+                steps.add(step)
+        return steps
+
 
 Watcher = Callable[[Step, dict[str, Any]], None]  # gets the arguments with their real tensors
 
