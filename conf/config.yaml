@@ -14,11 +14,19 @@ pattern: "2:4t"
 sparsity: null
 algorithm: null
 allocation: uniform
+permute: false
 layers: null
 exclude: auto
 backend: auto
 seed: 0
 out: null
+
+shrink:
+  at: null
+  sparsity: null
+  score: l1
+  allocation: uniform
+  exclude: null
 
 trainer:
   steps: 500

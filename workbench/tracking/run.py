@@ -100,7 +100,7 @@ class Run:
         whose model was given in Python, pass a model to load `into`.
         """
         require_type("into", into, nn.Module | None, "a torch.nn.Module")
-        return rebuilt(self.path, self.config, self.summary.get("sizes"), into)
+        return rebuilt(self.path, self.config, self.summary, into)
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -30,7 +30,16 @@ def closing_table(run: Run, wandb: str) -> str:
         ("loss", both("loss", ".4f")),
         ("throughput", speed),
         ("vs dense", versus),
+        *(("shrunk", _shrunk(row)) for row in history if "shrink/difference" in row),
         ("run", str(run.path)),
         ("W&B", wandb),
     ]
     return f"\n{layers}\n\n{table(rows)}"
+
+
+def _shrunk(row: dict[str, float]) -> str:
+    def both(name: str, form: str) -> str:
+        return " -> ".join(f"{row[f'shrink/{name}_{when}']:{form}}" for when in ("before", "after"))
+
+    sizes, times = both("parameters", ","), both("latency_ms", ".3g")
+    return f"at step {row['step']}: {sizes} parameters, {times} ms a forward pass"

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from workbench._build import build, build_part, not_a_group
-from workbench._errors import InputError, require_type
+from workbench._errors import InputError, about, require_type
 from workbench.data._source import Batch, Source, Split
-from workbench.sparsity import methods
+from workbench.patterns import Channel
+from workbench.sparsity import methods, refusals
+from workbench.sparsity.shrink import excluded_weights, shrink
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
+from workbench.surgery.reindex import check_optimizers
 from workbench.training.hardware import Hardware
 from workbench.training.learner import Learner
 from workbench.training.settings import Settings
@@ -47,17 +50,60 @@ class Experiment:
         require_type("model", model, nn.Module, "a torch.nn.Module")
         self._try_batch(model.to(hardware.device))
         self.learner = self.learner_for(model.train())
+        if not isinstance(settings.schedule, Mapping):
+            raise not_a_group("schedule", settings.schedule)
+        self._schedule = build_part("schedule", settings.schedule)
+        self.phase, *self.later_phases = settings.shrink.phases(settings.trainer.steps)
         self.sparsifier = self._sparsify()
+        if self.later_phases:
+            self._check_shrinking()
 
     def learner_for(self, model: nn.Module) -> Learner:
         optimizer = build("optimizer", self.settings.optimizer, {"params": model.parameters()})
         return Learner(model, optimizer, self.task, self.settings.trainer.clip_norm, self.hardware)
 
+    def shrink(self) -> None:
+        """Ends this phase. In the next, the method and the learning rate start afresh."""
+        own = self.settings.shrink
+        masks = self.sparsifier.masks() if own.sparsity is None else None
+        with about("shrink"):
+            shrink(
+                self.sparsifier.finalize(),
+                next(self.training_batches())[0],
+                own.sparsity,
+                optimizer=self.learner.optimizer,
+                masks=masks,
+                score=own.score,
+                allocation=own.allocation,
+                exclude=own.exclude,
+                calibration=self._calibration(),
+                loss_fn=self._loss,
+            )
+        self.phase = self.later_phases.pop(0)
+        if masks is not None and not self.later_phases:  # the masks have done their work
+            self.method, self._schedule = methods.Dense(), None
+        self.sparsifier = self._sparsify()
+
+    def rate_factor(self, steps_taken: int) -> float:
+        return self.lr_factor(*self.sparsifier.rate_clock(steps_taken - self.phase.start))
+
+    def _check_shrinking(self) -> None:
+        """What would otherwise be refused only after a phase of training."""
+        sparsifier, own = self.sparsifier, self.settings.shrink
+        layers = list(sparsifier._layers.values())
+        by_channel = self.method._prunes and any(isinstance(x.target, Channel) for x in layers)
+        if own.sparsity is None and not by_channel:
+            raise InputError(
+                "shrink.at needs shrink.sparsity, or masks of pattern=channel to go by."
+            )
+        with about("shrink"):
+            excluded_weights(self.learner.model, own.exclude)
+            check_optimizers([self.learner.optimizer])
+        for phase in self.later_phases[: -1 if own.sparsity is None else None]:
+            refusals.timeline(self.method, sparsifier._schedule, len(phase), layers)
+
     def _sparsify(self) -> Sparsifier:
         settings, learner = self.settings, self.learner
-        if not isinstance(settings.schedule, Mapping):
-            raise not_a_group("schedule", settings.schedule)
-        count = settings.trainer.calibration_batches
         example, _ = next(self.hardware.feed([self.data.training_batch(0, 1, 0)]))
         sparsifier = sparsify(
             learner.model,
@@ -66,13 +112,14 @@ class Experiment:
             pattern=build_part("pattern", settings.pattern),
             algorithm=settings.algorithm,
             sparsity=settings.sparsity,
-            schedule=build_part("schedule", settings.schedule),
+            schedule=self._schedule,
             allocation=settings.allocation,
-            total_steps=settings.trainer.steps,
+            total_steps=len(self.phase),
             layers=build_part("layers", settings.layers),
             exclude=_excluded(settings, learner.model),
-            calibration=self._batches(count, settings.seed + 1) if count else None,
+            calibration=self._calibration(),
             loss_fn=self._loss,
+            permute=settings.permute,
             example_inputs=example,
             backend=settings.backend,
             seed=settings.seed,
@@ -82,6 +129,10 @@ class Experiment:
 
     def training_batches(self) -> Iterator[Batch]:
         return self._batches(self.settings.trainer.steps, self.settings.seed)
+
+    def _calibration(self) -> Iterator[Batch] | None:
+        count = self.settings.trainer.calibration_batches
+        return self._batches(count, self.settings.seed + 1) if count else None
 
     def _batches(self, count: int, seed: int) -> Iterator[Batch]:
         size = self.settings.trainer.batch_size

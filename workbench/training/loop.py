@@ -12,11 +12,14 @@ from tqdm.auto import tqdm
 
 from workbench._errors import TrainingError
 from workbench.data._source import Batch, Split
+from workbench.sparsity.shrink import shrink_report
+from workbench.surgery.resize import structure
 from workbench.tracking.directory import RunDirectory
 from workbench.tracking.wandb_mirror import WandbMirror
 from workbench.training import divergence
 from workbench.training.dense_comparison import speed_against_dense
 from workbench.training.experiment import Experiment
+from workbench.training.shrinking import shrink_and_measure
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,7 @@ class _Step:
 
 
 def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) -> None:
-    trainer, learner, sparsifier = (
-        experiment.settings.trainer,
-        experiment.learner,
-        experiment.sparsifier,
-    )
+    trainer, learner = experiment.settings.trainer, experiment.learner
     hardware, batches = experiment.hardware, experiment.training_batches()
     groups = learner.optimizer.param_groups
     full_rates = [group["lr"] for group in groups]
@@ -46,13 +45,15 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
 
     with _progress_bar(experiment) as bar:
         for step in range(1, trainer.steps + 1):
-            evaluates = trainer.due(trainer.eval_every, step)
+            sparsifier = experiment.sparsifier
+            shrinks = step == experiment.phase.stop < trainer.steps
+            evaluates = shrinks or trainer.due(trainer.eval_every, step)
             logs = step == 1 or evaluates or trainer.due(trainer.log_every, step)
             if logs:
                 sparsifier._probe()  # so that a dense layer's flip rate is over one step too
 
             began = hardware.mark()
-            factor = experiment.lr_factor(*sparsifier.rate_clock(step - 1))
+            factor = experiment.rate_factor(step - 1)
             for group, rate in zip(groups, full_rates, strict=True):
                 group["lr"] = rate * factor
             batch = next(batches)
@@ -66,7 +67,7 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
             saves = trainer.due(trainer.checkpoint_every, step)
             if hardware.runs_ahead and (logs or saves):
                 _require_finite_losses(experiment, recent, batch)
-            if trainer.due(trainer.snapshot_every, step):
+            if shrinks or trainer.due(trainer.snapshot_every, step):
                 _snapshot(experiment, directory, step)
                 unpictured = True
             if saves:
@@ -81,6 +82,8 @@ def fit(experiment: Experiment, directory: RunDirectory, mirror: WandbMirror) ->
                     row |= _evaluate(experiment, "eval", step)
                 media = mirror.media(sparsifier, step == trainer.steps) if unpictured else {}
                 unpictured = False
+                if shrinks:
+                    row |= _shrink(experiment, directory, step)
                 if step == trainer.steps:
                     row |= _conclude(experiment, directory, step)
                 directory.log(step, row)
@@ -152,6 +155,7 @@ def _checkpoint(experiment: Experiment, directory: RunDirectory, step: int) -> N
     divergence.require_finite_weights(learner.model, step)  # or it would displace a good one
     state = {
         "model": learner.model.state_dict(),
+        "structure": structure(learner.model),
         "optimizer": learner.optimizer.state_dict(),
         "sparsifier": experiment.sparsifier.state_dict(),
         "scaler": learner.scaler.state_dict(),
@@ -160,8 +164,20 @@ def _checkpoint(experiment: Experiment, directory: RunDirectory, step: int) -> N
     directory.save_checkpoint(step, state)
 
 
+def _shrink(experiment: Experiment, directory: RunDirectory, step: int) -> dict[str, float]:
+    """This step's other metrics and its snapshot are from before, and its checkpoint from after."""
+    metrics = shrink_and_measure(experiment)
+    metrics["shrink/accuracy_after"] = _evaluate(experiment, "eval", step)["eval/accuracy"]
+    reports = directory.summary.get("shrink_reports", {})
+    reports[str(step)] = repr(shrink_report(experiment.learner.model))
+    directory.update(shrink_reports=reports, layers=_layers(experiment))
+    _checkpoint(experiment, directory, step)
+    return metrics
+
+
 def _conclude(experiment: Experiment, directory: RunDirectory, step: int) -> dict[str, float]:
     """What happens once, after the last step."""
+    directory.update(structure=structure(experiment.learner.model))
     directory.save_model(experiment.learner.model.state_dict())
     metrics = _evaluate(experiment, "test", step)
     if experiment.settings.trainer.compare_dense:

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
+from itertools import pairwise
 from typing import Any
 
 from workbench._errors import (
     InputError,
     about,
+    require_choice,
     require_int,
     require_number,
     require_options,
     require_type,
 )
+from workbench.sparsity.shrink import ALLOCATIONS, SCORES
 from workbench.sparsity.timeline import check_duration, to_steps
 from workbench.tracking.wandb_mirror import WandbSettings
 
@@ -57,6 +60,37 @@ class TrainerSettings:
 
 
 @dataclass(frozen=True)
+class ShrinkSettings:
+    at: float | list[float] | None = None
+    sparsity: float | None = None  # with none, the run's own `channel` masks choose
+    score: str = "l1"
+    allocation: str = "uniform"
+    exclude: Any = None
+
+    def __post_init__(self) -> None:
+        require_choice("score", self.score, SCORES)
+        require_choice("allocation", self.allocation, ALLOCATIONS)
+        if self.sparsity is not None:
+            require_number("sparsity", self.sparsity, 0, 1)
+            if not self.times:
+                raise InputError("sparsity needs a time to act at, such as shrink.at=0.5.")
+
+    @property
+    def times(self) -> list[float]:
+        return [] if self.at is None else self.at if isinstance(self.at, list) else [self.at]
+
+    def phases(self, steps: int) -> list[range]:
+        """The steps between one shrinking and the next, counted from 0."""
+        ends = [0, *(to_steps("shrink.at", time, steps) for time in self.times), steps]
+        phases = [range(*pair) for pair in pairwise(ends)]
+        if not all(phases):
+            raise InputError(
+                f"shrink.at must rise, and lie between steps 1 and {steps - 1}, not {self.at}."
+            )
+        return phases
+
+
+@dataclass(frozen=True)
 class Settings:
     """A default here is what a stored config.yaml means if it lacks the key."""
 
@@ -74,6 +108,8 @@ class Settings:
     sparsity: float | None = None
     algorithm: str | None = None
     allocation: str = "uniform"
+    permute: bool = False
+    shrink: ShrinkSettings = ShrinkSettings()
     layers: Any = None
     exclude: Any = None
     backend: str = "auto"
@@ -87,7 +123,8 @@ class Settings:
 
 
 def read_settings(config: Mapping[str, Any]) -> Settings:
-    nested = {"trainer": TrainerSettings, "wandb": WandbSettings}
+    nested = {"trainer": TrainerSettings, "wandb": WandbSettings, "shrink": ShrinkSettings}
+    config = {"shrink": {}, **config}
     inner = {key: _fill(cls, config.get(key), f"{key}.") for key, cls in nested.items()}
     return _fill(Settings, {**config, **inner}, "")
 

@@ -182,10 +182,13 @@ class Explorer(View):
     def _coloured(self, painter: Painter, frame: Frame) -> Picture:
         name, colour = self.layer.value, self.colour.value
         if colour == "flips":
-            return painter.flips(self._flips(name))
+            return painter.flips(self._flips(name, frame.mask.shape))
         if colour == "change":
             before = self._recording.steps[max(0, self.time.value - 1)]
-            return painter.change(self._recording.frame(name, before, with_weight=False).mask)
+            earlier = self._recording.frame(name, before, with_weight=False).mask
+            if earlier.shape == frame.mask.shape:
+                return painter.change(earlier)
+            self._say("The layer has been shrunk since the snapshot before, so this is its mask.")
         if colour == "weight" and frame.levels is not None:
             return painter.weight()
         if colour == "weight":

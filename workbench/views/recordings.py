@@ -42,9 +42,12 @@ class Recording(ABC):
             return parse_pattern(self.patterns[name])
         return None
 
-    def flips(self, name: str) -> np.ndarray:
-        """How often each weight differs from one snapshot to the next, up to 255."""
-        masks = (self.frame(name, step, with_weight=False).mask for step in self.steps)
+    def flips(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """How often each weight differs from one snapshot to the next, up to 255. A layer that was
+        shrunk is followed while it has this shape, by default its last."""
+        shape = shape or self.frame(name, self.steps[-1], with_weight=False).mask.shape
+        every = (self.frame(name, step, with_weight=False).mask for step in self.steps)
+        masks = (mask for mask in every if mask.shape == shape)
         before = next(masks)
         counts = np.zeros(before.shape, np.uint8)
         for taken, mask in enumerate(masks):
@@ -82,10 +85,10 @@ class OfRun(Recording):
         self.patterns = {n: records.get(n, {}).get("pattern", "") for n in self._orientations}
 
     def frame(self, name: str, step: int, with_weight: bool = True) -> Frame:
-        mask = snapshots.read_snapshot(self._file("masks", step), name)[name]
-        return Frame.of(
-            mask, self._orientations[name], self._weight(name, step) if with_weight else None
-        )
+        file = self._file("masks", step)
+        mask = snapshots.read_snapshot(file, name)[name]
+        orientation = snapshots.read_orientations(file)[name]  # shrinking can change the groups
+        return Frame.of(mask, orientation, self._weight(name, step) if with_weight else None)
 
     def _weight(self, name: str, step: int) -> tuple[Tensor, float] | None:
         if (file := self._file("weights", step)).exists():
