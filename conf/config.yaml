@@ -18,6 +18,8 @@ permute: false
 layers: null
 exclude: auto
 backend: auto
+memory_budget: null
+serialization: null
 seed: 0
 out: null
 

@@ -21,6 +21,7 @@ from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
 
 if TYPE_CHECKING:
+    from workbench.packing.export import export_model
     from workbench.packing.load import load_packed
     from workbench.packing.save import save_packed
     from workbench.tracking.run import Run, load_run
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 # These need more than torch and numpy, so they load on first use.
 _LAZY = {
     "save_packed": "workbench.packing.save",
+    "export_model": "workbench.packing.export",
     "load_packed": "workbench.packing.load",
     "Run": "workbench.tracking.run",
     "load_run": "workbench.tracking.run",
@@ -60,6 +62,7 @@ __all__ = [
     "check_mask",
     "compare",
     "explore",
+    "export_model",
     "launcher",
     "load_packed",
     "load_run",

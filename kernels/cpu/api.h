@@ -1,5 +1,6 @@
 // The C ABI of the CPU kernels. Strides count elements. The caller owns every buffer and has
-// checked that every size is at least 1. No result depends on `threads`.
+// checked that every size is at least 1. No result depends on `threads`. A mask holds 0 or 1.
+// A function that returns an int returns 0, or 1 if there was no memory for scratch space.
 #pragma once
 
 #include <stdint.h>
@@ -13,18 +14,62 @@ extern "C" {
 // The instruction set of this build: "avx512", "avx2", "neon" or "generic".
 const char* wb_instruction_set(void);
 
-// Bytes to allocate for wb_pack. A 2:4t weight touches about half of them.
+// The scratch space that each thread keeps.
+int64_t wb_thread_bytes(void);
+
+// Bytes to allocate for wb_pack. A sparse weight touches only some of them.
 int64_t wb_packed_bytes(int64_t rows, int64_t columns);
 
 // Packs the non-zeros of a (rows, columns) weight. One of the two strides must be 1, so swapping
-// them packs the transpose. Every weight packs correctly; 2:4t gives the fastest product.
+// them packs the transpose. Every weight packs correctly, in the format that suits it.
 void wb_pack(const float* weight, int64_t rows, int64_t columns, int64_t row_stride,
              int64_t column_stride, void* packed, int threads);
 
 // y = x W^T + bias. x: (tokens, columns); y: (tokens, rows), contiguous; bias: (rows) or null.
-// Returns 0, or 1 if there was no memory for scratch space.
 int wb_product(const float* x, int64_t tokens, int64_t x_stride, const void* packed, int64_t rows,
                int64_t columns, const float* bias, float* y, int threads);
+
+// gradient = dy^T x, as a contiguous (rows, columns). With a `mask` of that layout, only the
+// entries inside it are computed, and the rest are zero. dy: (tokens, rows); x: (tokens, columns).
+int wb_weight_gradient(const float* dy, int64_t dy_stride, const float* x, int64_t x_stride,
+                       int64_t tokens, int64_t rows, int64_t columns, const uint8_t* mask,
+                       float* gradient, int threads);
+
+// Output i reads the input at i * stride + k * dilation - padding for each k below `kernel`, and
+// zero where there is none. An axis that a convolution lacks has padding 0, and 1 for the rest.
+typedef struct {
+  int64_t input, output, kernel, stride, dilation, padding;
+} wb_axis;
+
+// `inputs` and `outputs` are the channels of one group. Every tensor is contiguous:
+//   x, dx     (batch, groups * inputs, *input)
+//   y, dy     (batch, groups * outputs, *output)
+//   weight    (groups * outputs, inputs, *kernel), and so are its mask and gradient
+typedef struct {
+  int64_t batch, groups, inputs, outputs;
+  wb_axis axes[3];
+} wb_convolution;
+
+// Packs a weight for wb_convolve, or with `back` for wb_convolve_back. The result serves any batch,
+// input, output and padding.
+int64_t wb_convolution_packed_bytes(const wb_convolution* shape, int back);
+int wb_pack_convolution(const wb_convolution* shape, int back, const float* weight, void* packed,
+                        int threads);
+
+// `bias` has an entry for each channel of the result, or is null. Going back gives the input
+// gradient of a convolution, and the output of a transposed one.
+int wb_convolve(const wb_convolution* shape, const float* x, const void* packed, const float* bias,
+                float* y, int threads);
+int wb_convolve_back(const wb_convolution* shape, const float* dy, const void* packed,
+                     const float* bias, float* dx, int threads);
+
+// `mask` is as in wb_weight_gradient.
+int wb_convolution_weight_gradient(const wb_convolution* shape, const float* dy, const float* x,
+                                   const uint8_t* mask, float* gradient, int threads);
+
+// Transposes each of some contiguous (rows, columns) matrices, as to move an image's channels.
+void wb_transpose(const float* from, float* to, int64_t matrices, int64_t rows, int64_t columns,
+                  int threads);
 
 // Chooses the 2:4 or 2:4t mask of a contiguous (rows, columns) weight, by magnitude or by signed
 // value. Each output may be null: `mask` gets 0 or 1, `pruned` the masked weight and `copy` the
@@ -33,7 +78,7 @@ void wb_select(const float* weight, int64_t rows, int64_t columns, int transposa
                uint8_t* mask, float* pruned, float* copy, int threads);
 
 // The transposable n:m mask of each contiguous (rows, columns) matrix that keeps the most entries,
-// and of those the highest total score. Returns 0, or 1 if there was no memory for scratch space.
+// and of those the highest total score.
 int wb_best_mask(const float* scores, int64_t matrices, int64_t rows, int64_t columns, int n, int m,
                  uint8_t* mask, int threads);
 

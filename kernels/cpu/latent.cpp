@@ -5,7 +5,7 @@
 namespace wb {
 namespace {
 
-constexpr int kPiece = 1 << 14;  // elements; a smaller tensor is not worth a second thread
+constexpr int kShare = 1 << 14;  // elements; a smaller tensor is not worth a second thread
 
 void restore(float* __restrict weight, const float* __restrict latent,
              const uint8_t* __restrict mask, int size) {
@@ -31,9 +31,9 @@ void apply_mask(float* __restrict values, const uint8_t* __restrict mask, int si
 void wb_restore(float* weight, const float* latent, const uint8_t* mask, float* grad, float decay,
                 int64_t size, int threads) {
   using namespace wb;
-#pragma omp parallel for schedule(static) num_threads(threads) if (size > kPiece)
-  for (int64_t at = 0; at < size; at += kPiece) {
-    const int count = extent(at, kPiece, size);
+#pragma omp parallel for schedule(static) num_threads(threads) if (size > kShare)
+  for (int64_t at = 0; at < size; at += kShare) {
+    const int count = extent(at, kShare, size);
     restore(weight + at, latent + at, mask + at, count);
     if (grad) add_decay(grad + at, weight + at, mask + at, decay, count);
   }
@@ -41,9 +41,9 @@ void wb_restore(float* weight, const float* latent, const uint8_t* mask, float* 
 
 void wb_apply_mask(float* values, const uint8_t* mask, float* copy, int64_t size, int threads) {
   using namespace wb;
-#pragma omp parallel for schedule(static) num_threads(threads) if (size > kPiece)
-  for (int64_t at = 0; at < size; at += kPiece) {
-    const int count = extent(at, kPiece, size);
+#pragma omp parallel for schedule(static) num_threads(threads) if (size > kShare)
+  for (int64_t at = 0; at < size; at += kShare) {
+    const int count = extent(at, kShare, size);
     if (copy) std::copy_n(values + at, count, copy + at);
     apply_mask(values + at, mask + at, count);
   }

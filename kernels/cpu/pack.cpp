@@ -1,254 +1,68 @@
-// Packs a weight into the layout of packed.h. The mask is read from the values on every call, so
-// there is no cached structure that could go stale.
+// Chooses a weight's format. The mask is read from the values on every call, so there is no cached
+// structure that could go stale.
 #include "api.h"
-#include "packed.h"
+#include "lists.h"
+#include "strips.h"
 
 namespace wb {
 namespace {
 
-constexpr int kChunkRows = 256;  // one thread packs this many rows of a block, end to end
-constexpr int kStageRows = kLineFloats;
-constexpr uint16_t kZeroColumn = kBlockColumns;  // stands in for a side that is left over
-constexpr int kWordBits = 32;
-constexpr int kListRoom = kBlockColumns + kWordBits;  // appending writes whole vectors
-static_assert(kBlockColumns % kWordBits == 0);
+// What a non-zero costs in a list, in multiply-adds of a strip. Measured on Zen 3.
+constexpr double kListCost = 1.4;
+constexpr int kSampleStrips = 8, kSampleColumns = 256;
 
-using EightColumns = uint16_t __attribute__((vector_size(16)));
-
-#if defined(__AVX512VBMI2__)
-
-// Appends first + i for each set bit i, with no branch on the bits. Returns the new size.
-WB_INLINE int append_bits(uint16_t* list, int size, uint32_t bits, uint16_t first) {
-  using Word = uint16_t __attribute__((vector_size(2 * kWordBits)));
-  constexpr Word positions = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
-                              16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
-  store(list + size, _mm512_maskz_compress_epi16(bits, (__m512i)(positions + first)));
-  return size + __builtin_popcount(bits);
+// From a sample. A strip spends two multiply-adds on a column with one or two non-zeros.
+Format faster_format(const Weight& weight) {
+  const int64_t strips = ceil_div(weight.rows, kStripRows);
+  const int64_t samples = std::min<int64_t>(kSampleStrips, strips);
+  const int64_t width = std::min<int64_t>(kSampleColumns, weight.columns);
+  int64_t non_zeros = 0, spent = 0;
+  for (int64_t sample = 0; sample < samples; sample++) {
+    const int64_t row = sample * strips / samples * kStripRows;
+    const int64_t first = sample * (weight.columns - width) / samples;
+    for (int64_t column = first; column < first + width; column++) {
+      int count = 0;
+      for (int r = 0; r < extent(row, kStripRows, weight.rows); r++) {
+        count += *weight.at(row + r, column) != 0;
+      }
+      non_zeros += count, spent += count + count % 2;
+    }
+  }
+  return spent < kListCost * non_zeros ? Format::kStrips : Format::kLists;
 }
 
-#else
-
-// For each byte, the positions of its set bits.
-struct BitPositions {
-  uint16_t of[256][8] = {};
-  constexpr BitPositions() {
-    for (int byte = 0; byte < 256; byte++) {
-      for (int bit = 0, found = 0; bit < 8; bit++) {
-        if (byte >> bit & 1) of[byte][found++] = bit;
-      }
-    }
-  }
-};
-constexpr BitPositions kBitPositions;
-
-WB_INLINE int append_bits(uint16_t* list, int size, uint32_t bits, uint16_t first) {
-  WB_UNROLL
-  for (int shift = 0; shift < kWordBits; shift += 8) {
-    const uint32_t byte = bits >> shift & 0xff;
-    store(list + size, load<EightColumns>(kBitPositions.of[byte]) + uint16_t(first + shift));
-    size += __builtin_popcount(byte);
-  }
-  return size;
-}
-
-#endif
-
-// Packs one strip after another.
-class StripPacker {
- public:
-  // values: kStripRows by kBlockColumns. Returns the end of the matchings that it wrote.
-  WB_INLINE Matching* pack(const float* values, int64_t stride, Strip& strip, Matching* out) {
-    int size[kPairings][2] = {}, singles = 0;
-    WB_UNROLL
-    for (int first = 0; first < kBlockColumns; first += kWordBits) {
-      uint32_t row[kStripRows] = {};
-      read_word(values, stride, first, row);
-      list_word(row, first, size, singles);
-    }
-    for (int i = 0; i < singles; i++) place_single(singles_[i], size);
-    WB_UNROLL
-    for (int pairing = 0; pairing < kPairings; pairing++) {
-      strip.count[pairing] = std::max(size[pairing][0], size[pairing][1]);
-      WB_UNROLL
-      for (int side = 0; side < 2; side++) {
-        int i = size[pairing][side];
-        do {
-          store(lists_[pairing][side] + i, EightColumns{} + kZeroColumn);
-        } while ((i += 8) < strip.count[pairing]);
-      }
-    }
-    out = emit(lists_[0], upper_, lower_, strip.count[0], out);
-    out = emit(lists_[1], mixed_, mixed_, strip.count[1], out);
-    return emit(lists_[2], mixed_, mixed_, strip.count[2], out);
-  }
-
- private:
-  using Pairs = float[kBlockColumns + 1][2];
-
-  static WB_INLINE void store_pairs(float* to, Floats a, Floats b) {
-    if constexpr (kLanes == 8) {  // AVX2 has no one shuffle that crosses its two halves like this
-      interleave<1, 4>(a, b);
-      interleave<4, 8>(a, b);
-    } else {
-      interleave<1, kLanes>(a, b);
-    }
-    store(to, a);
-    store(to + kLanes, b);
-  }
-
-  // Sets each row's bits of non-zeros, and lays the weights out two by two.
-  WB_INLINE void read_word(const float* values, int64_t stride, int first, uint32_t* row) {
-    WB_UNROLL
-    for (int i = 0; i < kWordBits; i += kLanes) {
-      Floats v[kStripRows];
-      WB_UNROLL
-      for (int r = 0; r < kStripRows; r++) {
-        v[r] = load(values + r * stride + first + i);
-        row[r] |= nonzero_lanes(v[r]) << i;
-      }
-      store_pairs(upper_[first + i], v[0], v[1]);
-      store_pairs(lower_[first + i], v[2], v[3]);
-      store_pairs(mixed_[first + i], v[0] + v[1], v[2] + v[3]);
-    }
-    odd_row_[first / kWordBits] = row[1] | row[3];
-    lower_row_[first / kWordBits] = row[2] | row[3];
-  }
-
-  WB_INLINE void list_word(const uint32_t* row, int first, int (&size)[kPairings][2],
-                           int& singles) {
-    const uint32_t crowded =
-        (row[0] & row[1] & (row[2] | row[3])) | (row[2] & row[3] & (row[0] | row[1]));
-    WB_UNROLL
-    for (int pairing = 0; pairing < kPairings; pairing++) {
-      WB_UNROLL
-      for (int side = 0; side < 2; side++) {
-        const int* pair = kPairingRows[pairing] + 2 * side;
-        const uint32_t both = row[pair[0]] & row[pair[1]];
-        const uint32_t bits = pairing == 0 ? both | crowded : both & ~crowded;
-        size[pairing][side] = append_bits(lists_[pairing][side], size[pairing][side], bits, first);
-      }
-    }
-    singles = append_bits(singles_, singles, (row[0] ^ row[1] ^ row[2] ^ row[3]) & ~crowded, first);
-  }
-
-  // A column with one non-zero suits all three pairings: it goes where a partner is most wanted.
-  // The choice is arithmetic, because a branch on it would be mispredicted.
-  WB_INLINE void place_single(int column, int (&size)[kPairings][2]) {
-    const int odd = odd_row_[column / kWordBits] >> column % kWordBits & 1;
-    const int lower = lower_row_[column / kWordBits] >> column % kWordBits & 1;
-    const int side[kPairings] = {lower, odd, lower ^ odd};
-    int want[kPairings];
-    WB_UNROLL
-    for (int p = 0; p < kPairings; p++) want[p] = (size[p][1] - size[p][0]) * (1 - 2 * side[p]);
-    const int last = (want[2] > want[0]) & (want[2] > want[1]);
-    const int middle = (want[1] > want[0]) & !last;
-    const int chosen[kPairings] = {1 - middle - last, middle, last};
-    WB_UNROLL
-    for (int p = 0; p < kPairings; p++) {
-      lists_[p][0][size[p][0]] = lists_[p][1][size[p][1]] = column;
-      size[p][0] += chosen[p] & !side[p];
-      size[p][1] += chosen[p] & side[p];
-    }
-  }
-
-  static WB_INLINE Matching* emit(const uint16_t (&lists)[2][kListRoom], const Pairs& left,
-                                  const Pairs& right, int count, Matching* out) {
-    for (int i = 0; i < count; i++) {
-      const uint32_t a = lists[0][i], b = lists[1][i];
-      store(out[i].weight, load<uint64_t>(left[a]));
-      store(out[i].weight + 2, load<uint64_t>(right[b]));
-      out[i].offsets = (a | b << 16) * kColumnBytes;
-    }
-    return out + count;
-  }
-
-  // Rows 0 and 1; rows 2 and 3; and (0 + 1, 2 + 3). In pairings 1 and 2 a column has at most one
-  // non-zero in each half, so the last serves both sides of both.
-  alignas(kLineBytes) Pairs upper_ = {};
-  alignas(kLineBytes) Pairs lower_ = {};
-  alignas(kLineBytes) Pairs mixed_ = {};
-  uint16_t lists_[kPairings][2][kListRoom], singles_[kListRoom];
-  uint32_t odd_row_[kBlockColumns / kWordBits], lower_row_[kBlockColumns / kWordBits];
-};
-
-struct Source {
-  const float* values;
-  int64_t rows, columns, row_stride, column_stride;
-
-  const float* at(int64_t row, int64_t column) const {
-    return values + row * row_stride + column * column_stride;
-  }
-
-  // Copies kStageRows rows of a block into `stage`, with zeros beyond the weight's last row.
-  void copy(int64_t row, int64_t column, float* stage) const {
-    const int height = extent(row, kStageRows, rows);
-    const int width = extent(column, kBlockColumns, columns);
-    if (column_stride == 1) {
-      for (int r = 0; r < height; r++) {
-        std::copy_n(at(row + r, column), width, stage + r * kBlockColumns);
-      }
-    } else {
-      transpose(at(row, column), column_stride, stage, kBlockColumns, width, height);
-    }
-    std::fill(stage + height * kBlockColumns, stage + kStageRows * kBlockColumns, 0.0f);
-  }
-
-  // Called for each strip of a chunk, to fetch as much again of what follows, in memory order.
-  WB_INLINE void prefetch(int64_t first_row, int64_t column, int strip) const {
-    constexpr int kBlockLines = kBlockColumns / kLineFloats, kChunkLines = kChunkRows / kLineFloats;
-    constexpr int kStripLines = kStripRows * kBlockLines;
-    if (column_stride == 1) {
-      const float* corner = at(first_row + kStageRows + strip * kStripRows, column);
-      for (int r = 0; r < kStripRows; r++) prefetch_to_l2<kBlockLines>(corner + r * row_stride);
-    } else {
-      constexpr int kRun = 8;
-      static_assert(kStripLines % kRun == 0 && kChunkLines % kRun == 0);
-      for (int line = strip * kStripLines; line < (strip + 1) * kStripLines; line += kRun) {
-        prefetch_to_l2<kRun>(at(first_row + line % kChunkLines * kLineFloats,
-                                column + kBlockColumns + line / kChunkLines));
-      }
-    }
-  }
-};
-
-void pack_chunk(const Source& source, int64_t first_row, int64_t block, char* packed) {
-  const PackedLayout layout(source.rows, source.columns);
-  const int64_t first_strip = layout.strip_index(block, first_row), column = block * kBlockColumns;
-  const int64_t end_row = std::min(first_row + kChunkRows, source.rows);
-  auto* const matchings = reinterpret_cast<Matching*>(packed + layout.matchings_offset());
-  Strip* strip = reinterpret_cast<Strip*>(packed) + first_strip;
-  Matching* out = matchings + first_strip * kBlockColumns;
-  alignas(kLineBytes) float stage[kStageRows * kBlockColumns] = {};
-  StripPacker packer;
-  for (int64_t row = first_row; row < end_row; row += kStageRows) {
-    const bool in_place = source.column_stride == 1 && row + kStageRows <= source.rows &&
-                          column + kBlockColumns <= source.columns;
-    if (!in_place) source.copy(row, column, stage);
-    const float* values = in_place ? source.at(row, column) : stage;
-    const int64_t stride = in_place ? source.row_stride : kBlockColumns;
-    for (int r = 0; r < extent(row, kStageRows, end_row); r += kStripRows, strip++) {
-      source.prefetch(first_row, column, (row - first_row + r) / kStripRows);
-      strip->first = out - matchings;
-      out = packer.pack(values + r * stride, stride, *strip, out);
-    }
-  }
+// Columns pair up best in a block of whole 4x4 tiles, and a tile spans four channels.
+int strip_block_columns(int64_t taps) {
+  const int whole = kBlockColumns / (4 * taps) * (4 * taps);
+  return 4 * whole >= 3 * kBlockColumns ? whole : kBlockColumns;
 }
 
 }  // namespace
+
+int64_t packed_bytes(int64_t rows, int64_t columns, int64_t taps) {
+  const StripLayout strips({rows, columns, Format::kStrips, strip_block_columns(taps)});
+  const int64_t body = std::max(strips.bytes(), ListLayout(rows, columns).bytes());
+  return kLineBytes + ceil_div(body, kLineBytes) * kLineBytes;
+}
+
+void pack(const Weight& weight, int64_t taps, void* buffer, int threads) {
+  auto& packed = *static_cast<Packed*>(buffer);
+  if (faster_format(weight) == Format::kStrips) {
+    packed = {weight.rows, weight.columns, Format::kStrips, strip_block_columns(taps)};
+    pack_strips(weight, packed, threads);
+  } else {
+    packed = {weight.rows, weight.columns, Format::kLists, kListColumns};
+    pack_lists(weight, packed, threads);
+  }
+}
+
 }  // namespace wb
 
 int64_t wb_packed_bytes(int64_t rows, int64_t columns) {
-  return wb::PackedLayout(rows, columns).bytes();
+  return wb::packed_bytes(rows, columns, 1);
 }
 
 void wb_pack(const float* weight, int64_t rows, int64_t columns, int64_t row_stride,
              int64_t column_stride, void* packed, int threads) {
-  using namespace wb;
-  const Source source{weight, rows, columns, row_stride, column_stride};
-  const int64_t blocks = ceil_div(columns, kBlockColumns);
-  const int64_t chunks = ceil_div(rows, kChunkRows) * blocks;
-#pragma omp parallel for schedule(static) num_threads(threads) if (chunks > 1)
-  for (int64_t chunk = 0; chunk < chunks; chunk++) {
-    pack_chunk(source, chunk / blocks * kChunkRows, chunk % blocks, static_cast<char*>(packed));
-  }
+  wb::pack({weight, rows, columns, row_stride, column_stride}, 1, packed, threads);
 }

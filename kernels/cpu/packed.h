@@ -1,57 +1,40 @@
-// The packed weight, which pack.cpp writes and product.cpp reads. It lives for one call and is
-// never stored.
+// The packed weight, in either of two formats. It is never stored.
 //
-// A weight is cut into strips of 4 rows by kBlockColumns columns. Under 2:4t each column of a strip
-// feeds two rows, and four rows fall into two pairs in only three ways:
-//
-//            pairing 0    pairing 1    pairing 2
-//   row 0      a  .         a  .         a  .
-//   row 1      b  .         .  c         .  c
-//   row 2      .  c         b  .         .  d
-//   row 3      .  d         .  d         b  .
-//
-// Two such columns, from anywhere in the strip, make a Matching {a, b, c, d}. A strip is three
-// runs of matchings, one for each pairing, so the product needs no branch on the mask.
-//
-// Other masks fit too, at some cost. A column with one non-zero takes a zero as its partner, one
-// with three or four fills both sides of a matching, and a side left over is all zeros.
+// Strips (strips.h) share each load between two rows, and suit 2:4 and blocks. Lists (lists.h) pay
+// for nothing but the non-zeros, and suit sparser masks. Both hold any weight correctly. The buffer
+// is this header, and then the format's own layout.
 #pragma once
 
-#include "simd.h"
+#include "panel.h"
 
 namespace wb {
 
-constexpr int kStripRows = 4;
-constexpr int kPairings = 3;
-constexpr int kPairingRows[kPairings][kStripRows] = {{0, 1, 2, 3}, {0, 2, 1, 3}, {0, 3, 1, 2}};
-constexpr int kPanelTokens = kPanelVectors * kLanes;
+struct Weight {
+  const float* values;
+  int64_t rows, columns, row_stride, column_stride;  // one of the strides is 1
 
-struct Matching {
-  float weight[kStripRows];
-  uint32_t offsets;  // bytes from the start of the input tile to each side's column, 16 bits each
-};
-constexpr uint32_t kColumnBytes = kPanelTokens * sizeof(float);
-static_assert(kBlockColumns * kColumnBytes <= UINT16_MAX);
-
-struct Strip {
-  int64_t first;  // index of its first matching
-  uint16_t count[kPairings];
-};
-
-// The buffer: every Strip, block by block, then room for one matching for each of their columns.
-struct PackedLayout {
-  int64_t strips, blocks;
-
-  PackedLayout(int64_t rows, int64_t columns)
-      : strips(ceil_div(rows, kStripRows)), blocks(ceil_div(columns, kBlockColumns)) {}
-
-  int64_t strip_index(int64_t block, int64_t row) const {
-    return block * strips + row / kStripRows;
-  }
-  int64_t matchings_offset() const { return strips * blocks * sizeof(Strip); }
-  int64_t bytes() const {
-    return matchings_offset() + strips * blocks * kBlockColumns * sizeof(Matching);
+  const float* at(int64_t row, int64_t column) const {
+    return values + row * row_stride + column * column_stride;
   }
 };
+
+enum class Format { kStrips, kLists };
+
+struct Packed {
+  int64_t rows, columns;
+  Format format;
+  int block_columns;  // the columns are multiplied this many at a time
+
+  int64_t blocks() const { return ceil_div(columns, block_columns); }
+  Span columns_of(int64_t block) const {
+    return {block * block_columns, extent(block * block_columns, block_columns, columns)};
+  }
+  char* body() { return reinterpret_cast<char*>(this) + kLineBytes; }
+  const char* body() const { return reinterpret_cast<const char*>(this) + kLineBytes; }
+};
+
+// `taps` consecutive columns belong to one channel of a convolution; for a matrix it is 1.
+int64_t packed_bytes(int64_t rows, int64_t columns, int64_t taps);
+void pack(const Weight& weight, int64_t taps, void* packed, int threads);
 
 }  // namespace wb

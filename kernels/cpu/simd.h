@@ -18,22 +18,32 @@ namespace wb {
 
 // kPanelVectors: 4 rows of this many accumulators, two weights and one input fill the registers.
 // kBlockColumns: a tile of this many columns by kPanelVectors vectors stays in L1.
+// kListVectors, kListColumns: the same two for lists, which hold one row of accumulators.
 // kBandRows: this many rows of sums, each kPanelVectors vectors wide, stay in L2.
 #if defined(__AVX512VBMI2__) && !defined(__znver4__)  // 48 KB of L1; tuned on Ice Lake
 constexpr char kInstructionSet[] = "avx512";
 constexpr int kLanes = 16, kPanelVectors = 6, kBlockColumns = 96, kBandRows = 1536;
-#elif defined(__AVX512F__)  // 32 KB of L1; tuned on Skylake
+constexpr int kListVectors = 8, kListColumns = 64;
+#elif defined(__AVX512F__)           // 32 KB of L1; tuned on Skylake
 constexpr char kInstructionSet[] = "avx512";
 constexpr int kLanes = 16, kPanelVectors = 6, kBlockColumns = 64, kBandRows = 768;
+constexpr int kListVectors = 8, kListColumns = 64;
+#elif defined(WB_PORTABLE_16_LANES)  // for tests, where there is no AVX-512
+constexpr char kInstructionSet[] = "generic";
+constexpr int kLanes = 16, kPanelVectors = 6, kBlockColumns = 96, kBandRows = 1536;
+constexpr int kListVectors = 8, kListColumns = 64;
 #elif defined(__AVX2__)
 constexpr char kInstructionSet[] = "avx2";
 constexpr int kLanes = 8, kPanelVectors = 3, kBlockColumns = 256, kBandRows = 1536;
+constexpr int kListVectors = 12, kListColumns = 64;
 #elif defined(__aarch64__)
 constexpr char kInstructionSet[] = "neon";
 constexpr int kLanes = 4, kPanelVectors = 6, kBlockColumns = 256, kBandRows = 1536;
+constexpr int kListVectors = 16, kListColumns = 128;
 #else
 constexpr char kInstructionSet[] = "generic";
 constexpr int kLanes = 4, kPanelVectors = 2, kBlockColumns = 256, kBandRows = 1536;
+constexpr int kListVectors = 8, kListColumns = 128;
 #endif
 
 constexpr int kLineBytes = 64;
@@ -104,8 +114,14 @@ WB_INLINE uint32_t nonzero_lanes(Floats v) {
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(_mm256_cmp_ps(v, Floats{}, _CMP_NEQ_UQ));
 #else
-  const Ints bits = (v != 0) & Ints{1, 2, 4, 8};
-  return bits[0] | bits[1] | bits[2] | bits[3];
+  Ints places;
+  WB_UNROLL
+  for (int i = 0; i < kLanes; i++) places[i] = 1 << i;
+  const Ints bits = (v != 0) & places;
+  uint32_t all = 0;
+  WB_UNROLL
+  for (int i = 0; i < kLanes; i++) all |= bits[i];
+  return all;
 #endif
 }
 
@@ -171,6 +187,32 @@ WB_INLINE void interleave(Vector& a, Vector& b) {
   const Vector low = shuffle<Interleave<Run, Span, 0>>(a, b, lanes);
   b = shuffle<Interleave<Run, Span, 1>>(a, b, lanes);
   a = low;
+}
+
+// Every other lane of a and b laid end to end.
+template <int First>
+struct Alternate {
+  static constexpr int lane(int i) { return 2 * i + First; }
+};
+
+template <int First>
+WB_INLINE Floats alternate_lanes(Floats a, Floats b) {
+  return shuffle<Alternate<First>>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Lane i of the result is the sum of the lanes of v[i]. Overwrites the kLanes vectors.
+template <int Run = 1>
+WB_INLINE Floats lane_sums(Floats* v) {
+  if constexpr (Run == kLanes) {
+    return v[0];
+  } else {
+    WB_UNROLL
+    for (int i = 0; i < kLanes / Run / 2; i++) {
+      interleave<Run, std::max(4, 2 * Run)>(v[2 * i], v[2 * i + 1]);
+      v[i] = v[2 * i] + v[2 * i + 1];
+    }
+    return lane_sums<2 * Run>(v);
+  }
 }
 
 // Transposes each 4x4 square of four vectors. It is its own inverse.

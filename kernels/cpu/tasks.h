@@ -9,19 +9,30 @@
 
 namespace wb {
 
+template <class Scratch>
+Scratch& own_scratch() {
+  static thread_local std::unique_ptr<Scratch> scratch;
+  if (!scratch) scratch = std::make_unique<Scratch>();
+  return *scratch;
+}
+
 // Calls work(index, scratch) for each index below `count`. Each thread keeps its Scratch, zeroed at
-// first, for later calls. Returns 0, or 1 if no thread could allocate one.
+// first, for later calls. Returns 0, or 1 if memory ran out.
 template <class Scratch, class Work>
 int run_tasks(int64_t count, int threads, Work work) {
   std::atomic<int64_t> claimed{0};
+  std::atomic<bool> failed{false};
 #pragma omp parallel num_threads(threads) if (count > 1)
   {
-    static thread_local std::unique_ptr<Scratch> scratch;
-    if (!scratch) scratch.reset(new (std::nothrow) Scratch());
-    for (int64_t index; scratch && (index = claimed++) < count;) work(index, *scratch);
+    try {
+      Scratch& scratch = own_scratch<Scratch>();
+      for (int64_t index; (index = claimed++) < count;) work(index, scratch);
+    } catch (const std::bad_alloc&) {
+      failed = true;
+    }
     finish_streaming();
   }
-  return claimed < count;
+  return failed;
 }
 
 // Where part `part` of `parts` starts, when `size` is cut evenly at multiples of `unit`.

@@ -14,10 +14,10 @@ from workbench.benchmarks.command import bench_command
 def test_it_reports_every_case_as_a_table_and_as_json():
     said = python("-m", "workbench.bench", "--quick", "--rounds", 2, "--threads", 1, "--json")
     results = json.loads(said.stdout)
-    assert results["environment"]["threads"] == 1 and len(results["speed"]) == 9
+    assert results["environment"]["threads"] == 1 and len(results["speed"]) == 15
     for row in results["speed"]:
         assert row["work"] in said.stderr and f"{row['speedup']:.2f}x" in said.stderr
-    assert results["memory"]["dense_mb"] > 0
+    assert results["memory"]["dense_mb"] > 0 and results["budget"][0]["budget"] in said.stderr
     assert all(f"{row['share']:.2%}" in said.stderr for row in results["statistics"])
     assert (len(results["masks"]), len(results["statistics"])) == (11, 5)
 

@@ -137,6 +137,16 @@ void check_census(Size s, int width) {
   require(rows == expected_rows && columns == expected_columns, "what lives", s);
 }
 
+void check_transpose(Size s) {
+  const Floats from = integers(2 * s.rows * s.columns);
+  Floats to(from.size()), expected(to);
+  for (int i = 0, size = s.rows * s.columns; i < 2 * size; i++) {
+    expected[i / size * size + i % s.columns * s.rows + i % size / s.columns] = from[i];
+  }
+  wb_transpose(from.data(), to.data(), 2, s.rows, s.columns, kThreads);
+  require(to == expected, "the transposition", s);
+}
+
 int up_to(int most) { return 1 + generator() % most; }
 
 }  // namespace
@@ -147,6 +157,7 @@ int main() {
   for (const Size s : sizes) {
     for (int rule = 0; rule < 4; rule++) check_rule(s, rule & 1, rule & 2);
     check_product(integers(s.rows * s.columns), s, s.columns, 1);
+    check_transpose(s);
     check_census(s, s.tokens % 2 ? 4 : 7);
   }
   check_census({1, 2, 4100}, 4);

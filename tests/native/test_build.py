@@ -20,7 +20,7 @@ def kernels(tmp_path, monkeypatch):
     for folder in ("cpu", "common"):
         (tmp_path / folder).mkdir()
     (tmp_path / "common/answer.h").write_text("constexpr int kAnswer = 1;")
-    (tmp_path / "cpu/answer.cpp").write_text(
+    (tmp_path / "cpu/library.cpp").write_text(
         '#include "../common/answer.h"\n'
         'extern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }'
     )
@@ -98,7 +98,7 @@ def test_a_failed_build_quotes_the_compiler_and_leaves_no_library(kernels):
     ("variable", "value", "message"),
     [
         ("CXX", "no-such-c++", "CXX=no-such-c.. was not found"),
-        ("WORKBENCH_CACHE", "cpu/answer.cpp", "cannot be written.*WORKBENCH_CACHE"),
+        ("WORKBENCH_CACHE", "cpu/library.cpp", "cannot be written.*WORKBENCH_CACHE"),
     ],
 )
 def test_a_bad_setting_is_named(kernels, monkeypatch, variable, value, message):

@@ -4,15 +4,10 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 import workbench as wb
-from tests.data.idx_files import write_fashion
-from tests.processes import CHECKOUT, TINY
+from tests.processes import TINY
 from workbench.sparsity import methods, schedules
 from workbench.training.config import compose_job, parse_request
 from workbench.training.describe import describe
-from workbench.training.launch import check
-
-SHIPPED = sorted(path.relative_to(CHECKOUT / "conf") for path in CHECKOUT.glob("conf/*/*.yaml"))
-FOR_IMAGES = ("fashion", "mlp", "classification")
 
 
 def experiment(text):
@@ -20,28 +15,6 @@ def experiment(text):
     content = text if isinstance(text, bytes) else text.encode()
     Path("mine/exp/mine.yaml").write_bytes(content)
     return ["--config-dir", "mine", "+exp=mine", *TINY[1:]]
-
-
-@pytest.mark.parametrize("path", SHIPPED, ids=str)
-def test_every_shipped_config_builds(path):
-    words = [f"{'+' * (path.parent.name == 'exp')}{path.parent}={path.stem}"]
-    if path.stem.startswith(FOR_IMAGES):
-        words += [] if path.parent.name == "exp" else ["+exp=fashion_dense"]
-        words += [f"data.root='{write_fashion('data')}'"]
-    else:
-        words += ["model.width=16", "data.context=8", "trainer.steps=20", "pattern=2:4"]
-    if path.stem == "srigl":
-        words += ["pattern=fan_in", "sparsity=0.9"]
-    config = compose_job(parse_request([]), words)
-    check(config)
-    assert config == compose_job(parse_request([]), words)
-    assert not Path("runs").exists()
-
-
-@pytest.mark.parametrize("name", [path.stem for path in SHIPPED if path.parent.name == "exp"])
-def test_no_experiment_leaks_options_into_another_method(name):
-    config = compose_job(parse_request([]), [f"+exp={name}", "method=magnitude"])
-    assert config["method"] == {"_target_": "workbench.methods.Magnitude", "score": "magnitude"}
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
 """Our own vectorised kernels. They compute in fp32, and 16-bit tensors are converted for them."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
 from workbench.backends.census import Census, Totals
+from workbench.backends.convolver import STOCK
+from workbench.backends.cpu_convolver import CpuConvolver
+from workbench.backends.dense import has_fast_dense_product
 from workbench.backends.masked import MASKED, MaskedBackend
 from workbench.native.cpu import CpuKernels
+from workbench.native.problem import Problem
 from workbench.patterns import NM, Pattern
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -25,7 +28,7 @@ class CpuBackend(MaskedBackend):
     name = "cpu"
 
     def __init__(self, kernels: CpuKernels) -> None:
-        self.kernels = kernels
+        self.kernels, self.convolver = kernels, CpuConvolver(kernels)
 
     def objection(self, weight: Tensor) -> str | None:
         if not weight.is_cpu:
@@ -34,14 +37,14 @@ class CpuBackend(MaskedBackend):
             return f"no kernel for {weight.dtype}"
         return None
 
-    def why_slower(self, weight: Tensor) -> str | None:
+    def why_slower(self, weight: Tensor, groups: int = 1) -> str | None:
         if self.kernels.instruction_set == "generic":
             return "dense is faster without AVX2 or NEON"
         if has_fast_dense_product(weight.dtype):
             return f"dense is faster with this processor's {weight.dtype} units"
-        if min(weight.shape) < _LEAST_FEATURES:
+        if weight.ndim == 2 and min(weight.shape) < _LEAST_FEATURES:
             return f"dense is faster below {_LEAST_FEATURES} features"
-        return None
+        return super().why_slower(weight, groups)
 
     def least_tokens(self, weight: Tensor) -> int:
         return _PACKING_TOKENS + _CALL_WORK // weight.numel()
@@ -49,9 +52,7 @@ class CpuBackend(MaskedBackend):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (x.numel() and weight.numel()):
             return super().linear(x, weight, bias)
-        packed = self.kernels.pack(weight.float())
-        bias = None if bias is None else bias.float()
-        return self.kernels.product(x.float(), packed, len(weight), bias).to(x.dtype)
+        return self.convolver.forward(Problem(len(x), 1, *weight.shape[::-1]), x, weight, bias)
 
     def choose(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
         if not (isinstance(pattern, NM) and self._selects(weight, pattern)):
@@ -124,6 +125,7 @@ class CpuBackend(MaskedBackend):
             ("mask", self.pruned(weight, pattern), pruned),
             ("forward", self.linear(x, pruned, bias), x.double() @ pruned.double().T + bias),
             ("input gradient", self.linear(dy, pruned.T, None), dy.double() @ pruned.double()),
+            *self._convolution_trials(generator),
         ):
             if not torch.equal(ours.double(), expected.double()):
                 raise BackendError(
@@ -131,15 +133,24 @@ class CpuBackend(MaskedBackend):
                     "Try another compiler in CXX, and unset WORKBENCH_CXXFLAGS."
                 )
 
-
-@functools.cache
-def has_fast_dense_product(dtype: torch.dtype) -> bool:
-    """Whether the processor multiplies this 16-bit type itself, at twice fp32's rate or more."""
-    features = {
-        torch.bfloat16: ("_is_avx512_bf16_supported", "_is_amx_tile_supported"),
-        torch.float16: ("_is_amx_fp16_supported",),
-    }
-    return any(getattr(torch.cpu, name, bool)() for name in features.get(dtype, ()))
+    def _convolution_trials(
+        self, generator: torch.Generator
+    ) -> Iterator[tuple[str, Tensor, Tensor]]:
+        p = Problem(3, 1, 9, 7, (7, 12), (4, 12), (3, 3), (2, 1), (1, 1), (1, 1))
+        x, dy, weight = (
+            torch.randint(-9, 10, shape, generator=generator, dtype=torch.float64, device="cpu")
+            for shape in (p.input_shape, p.output_shape, p.weight_shape)
+        )
+        mask = weight > 7
+        for part, first, second in (
+            ("forward", x, weight * mask),
+            ("back", dy, weight * mask),
+            ("weight_gradient", dy, x),
+        ):
+            ours = getattr(self.convolver, part)(p, first.float(), second.float(), None)
+            yield f"convolution, {part}", ours, getattr(STOCK, part)(p, first, second, None)
+        sampled = self.convolver.weight_gradient(p, dy.float(), x.float(), mask)
+        yield "sampled gradient", sampled, STOCK.weight_gradient(p, dy, x, None) * mask
 
 
 def _plain(first: Tensor, *others: Tensor | None, mask: Tensor | None = None) -> bool:

@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from workbench.backends.census import Census, take_census
+from workbench.backends.convolver import STOCK
+from workbench.native.problem import Problem
 from workbench.patterns import Pattern
+
+_LEAST_CHANNELS = 32  # in a group of a convolution
 
 
 class MaskedBackend:
@@ -16,6 +20,7 @@ class MaskedBackend:
     """
 
     name = "masked"
+    convolver = STOCK
 
     def objection(self, weight: Tensor) -> str | None:
         """Why this back end has no product for this weight, if it has none."""
@@ -28,13 +33,23 @@ class MaskedBackend:
     def vouch(self, weight: Tensor) -> None:
         """Notes that `weight` has just been masked, which may spare its products a check."""
 
-    def why_slower(self, weight: Tensor) -> str | None:
+    def why_slower(self, weight: Tensor, groups: int = 1) -> str | None:
         """Why stock torch is the faster product for this weight at any batch size, if it is."""
-        return None
+        if weight.ndim == 2:
+            return None
+        channels = min(len(weight) // groups, weight.shape[1])
+        if channels == 1 < groups:
+            return "dense is faster for a depthwise convolution"
+        few = channels < _LEAST_CHANNELS
+        return f"dense is faster below {_LEAST_CHANNELS} channels" if few else None
 
     def least_tokens(self, weight: Tensor) -> int:
         """The smallest input on which this back end's product is expected to beat stock torch."""
         return 0
+
+    def loses(self, p: Problem, weight: Tensor) -> bool:
+        """Whether stock torch is expected to be faster on this problem."""
+        return bool(self.why_slower(weight, p.groups)) or p.tokens < self.least_tokens(weight)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """x: (tokens, in_features). Equals the stock product for any weight, sparse or not."""

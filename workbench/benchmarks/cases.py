@@ -42,6 +42,7 @@ class Case:
     ours: Work
     error: float  # the largest difference from stock torch, relative to the largest value
     repeats: int = 1  # how many times one call does the work
+    other_dense: tuple[Work, ...] = ()  # the fastest of these and `dense` counts
 
 
 def compare(

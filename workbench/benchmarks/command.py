@@ -22,7 +22,7 @@ from workbench._errors import (
 from workbench._table import table
 from workbench._timing import interleave
 from workbench.backends.cuda import choice
-from workbench.benchmarks import gpu_cases
+from workbench.benchmarks import convolutions, gpu_cases
 from workbench.benchmarks.cases import Case, Sizes, cases, gpt_name
 from workbench.benchmarks.masks import mask_rows
 from workbench.benchmarks.memory import peak_megabytes
@@ -30,8 +30,8 @@ from workbench.native import gpu as gpus
 from workbench.tracking.environment import describe_environment
 
 FORMAT = 1
-_AGAINST_DENSE = ("forward", "products", "layer", "small", "step")
-_GROUPS = (*_AGAINST_DENSE, "memory", "masks", "statistics")
+_AGAINST_DENSE = ("forward", "products", "layer", "small", "step", "convolution")
+_GROUPS = (*_AGAINST_DENSE, "memory", "budget", "masks", "statistics")
 _GPU_REPEATS = 5  # calls in one timing, so that the host gets ahead as it does in training
 _QUICK = Sizes(tokens=256, shapes=((256, 128),), width=128, depth=1)
 _QUICK_RUN = ("model.width=16", "data.context=8", "trainer.batch_size=2")
@@ -56,9 +56,9 @@ def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
     results: dict[str, Any] = {
         "environment": {**describe_environment(), "instruction_set": instruction_set},
         "speed": [
-            _row(case, interleave([case.dense, case.ours], options.rounds))
+            _row(case, interleave([case.dense, *case.other_dense, case.ours], options.rounds))
             for group in _announced(options.only, _AGAINST_DENSE)
-            for case in cases(group, sizes)
+            for case in _cases(group, options.quick)
         ],
     }
     for _ in _announced(options.only, ["masks"]):
@@ -83,7 +83,18 @@ def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
             "ours_mb": ours,
             "ratio": ours / dense,
         }
+    for _ in _announced(options.only, ["budget"]):
+        images = convolutions.QUICK if options.quick else convolutions.LARGE
+        results["budget"] = convolutions.budget_rows(images, options.quick)
     return results
+
+
+def _cases(group: str, quick: bool) -> Iterator[Case]:
+    if group == "convolution":
+        return convolutions.convolution_cases(
+            (convolutions.QUICK,) if quick else convolutions.TIMED
+        )
+    return cases(group, _QUICK if quick else Sizes())
 
 
 def _on_gpu(options: argparse.Namespace) -> dict[str, Any]:
@@ -138,7 +149,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _row(case: Case, times: list[list[float]]) -> dict[str, Any]:
-    dense, ours = times
+    dense, ours = min(times[:-1], key=statistics.median), times[-1]
     low, middle, high = statistics.quantiles([d / o for d, o in zip(dense, ours, strict=True)])
     return {
         "work": case.work,
@@ -208,6 +219,20 @@ def _tables(results: dict[str, Any]) -> str:
             for r in results["views"]
         ]
         parts.append(table([("wb.explore", "median ms", "slowest ms", "most kB sent"), *moves]))
+    if "budget" in results:
+        peaks = [
+            (
+                r["work"],
+                r["shape"],
+                f"{r['unfolded_mb']:.0f}",
+                r["budget"] or "none",
+                f"{r['scratch_mb']:.0f}",
+            )
+            for r in results["budget"]
+        ]
+        parts.append(
+            table([("convolution", "shape", "unfolded MB", "budget", "scratch MB"), *peaks])
+        )
     if "memory" in results:
         line = "{shape}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
         parts.append("peak memory of the step, " + line.format(**results["memory"]))

@@ -22,20 +22,18 @@ def build(kernels: Path | None = None) -> Path:
     """The path of the shared library, which is compiled first unless the cache holds it."""
     kernels = kernels or _paths.shipped("kernels")
     command = [*find_compiler(), *COMMON_FLAGS, *_target_flags()]
-    sources = sorted(kernels.glob("cpu/*.cpp"))
     # The predefined macros spell out the compiler's version and each feature of the processor that
     # `native` turned on, which matters where different machines share one home folder.
     macros = cache.run_compiler([*command, "-dM", "-E", "-x", "c++", os.devnull], _ADVICE)
     key = cache.key(
         (command, _link_flags(), sorted(macros.splitlines())),
-        [*sources, *kernels.glob("cpu/*.h"), *kernels.glob("common/*.h")],
+        [*kernels.glob("cpu/*.*"), *kernels.glob("common/*.h")],
     )
 
     def make(library: Path) -> None:
-        say("compiling the CPU kernels (once, about 10 s)")
-        cache.run_compiler(
-            [*command, *_link_flags(), *map(str, sources), "-o", str(library)], _ADVICE
-        )
+        say("compiling the CPU kernels (once, about 15 s)")
+        source = kernels / "cpu" / "library.cpp"
+        cache.run_compiler([*command, *_link_flags(), str(source), "-o", str(library)], _ADVICE)
 
     return cache.cached(f"cpu-{key}", make)
 

@@ -20,9 +20,9 @@ def key(settings: object, sources: Iterable[Path]) -> str:
     return digest.hexdigest()[:24]
 
 
-def cached(name: str, make: Callable[[Path], None]) -> Path:
+def cached(name: str, make: Callable[[Path], None], suffix: str = ".so") -> Path:
     """The library's path. Unless the cache holds it, `make` first writes it in a scratch folder."""
-    library = _paths.cache() / "kernels" / f"{name}.so"
+    library = _paths.cache() / "kernels" / f"{name}{suffix}"
     if _is_whole(library):
         return library
     try:

@@ -9,14 +9,23 @@ import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
+from workbench.native.problem import Problem
 
 _CENSUS_TOTALS = 10
 _P, _N = c_void_p, c_int64
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_instruction_set": (c_char_p, []),
+    "wb_thread_bytes": (_N, []),
     "wb_packed_bytes": (_N, [_N, _N]),
     "wb_pack": (None, [_P, _N, _N, _N, _N, _P, c_int]),
     "wb_product": (c_int, [_P, _N, _N, _P, _N, _N, _P, _P, c_int]),
+    "wb_weight_gradient": (c_int, [_P, _N, _P, _N, _N, _N, _N, _P, _P, c_int]),
+    "wb_convolution_packed_bytes": (_N, [_P, c_int]),
+    "wb_pack_convolution": (c_int, [_P, c_int, _P, _P, c_int]),
+    "wb_convolve": (c_int, [_P, _P, _P, _P, _P, c_int]),
+    "wb_convolve_back": (c_int, [_P, _P, _P, _P, _P, c_int]),
+    "wb_convolution_weight_gradient": (c_int, [_P, _P, _P, _P, _P, c_int]),
+    "wb_transpose": (None, [_P, _P, _N, _N, _N, c_int]),
     "wb_select": (None, [_P, _N, _N, c_int, c_int, _P, _P, _P, c_int]),
     "wb_best_mask": (c_int, [_P, _N, _N, _N, c_int, c_int, _P, c_int]),
     "wb_census": (None, [_P, _P, _P, _P, _P, _N, _N, c_int, _P, _P, _P, _P]),
@@ -38,10 +47,17 @@ class CpuKernels:
             function = getattr(self._library, name)
             function.restype, function.argtypes = result, arguments
         self.instruction_set: str = self._library.wb_instruction_set().decode()
+        self.thread_bytes: int = self._library.wb_thread_bytes()
 
-    def _call(self, name: str, *arguments: Tensor | float | None) -> int:
+    def _call(self, name: str, *arguments: object) -> None:
         plain = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
-        return getattr(self._library, name)(*plain, torch.get_num_threads())
+        if getattr(self._library, name)(*plain, torch.get_num_threads()):
+            raise MemoryError(f"the CPU kernel {name} could not allocate its scratch space")
+
+    def packed_bytes(self, p: Problem, back: bool) -> int:
+        if p.kernel:
+            return self._library.wb_convolution_packed_bytes(_struct(p), back)
+        return self._library.wb_packed_bytes(*p.weight_shape[:: -1 if back else 1])
 
     def pack(self, weight: Tensor) -> Tensor:
         """weight: (rows, columns), with any strides."""
@@ -53,16 +69,45 @@ class CpuKernels:
 
     def product(self, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
         """x: (tokens, columns), with any strides. Returns (tokens, rows)."""
-        if x.stride(1) != 1:
-            x = x.contiguous()
-        bias = None if bias is None else bias.contiguous()
+        x, bias = _by_rows(x), None if bias is None else bias.contiguous()
         tokens, columns = x.shape
         y = x.new_empty(tokens, rows)
-        if self._call("wb_product", x, tokens, x.stride(0), packed, rows, columns, bias, y):
-            raise MemoryError("the CPU kernel could not allocate its scratch space")
+        self._call("wb_product", x, tokens, x.stride(0), packed, rows, columns, bias, y)
         return y
 
+    def weight_gradient(self, dy: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+        """dy: (tokens, rows) and x: (tokens, columns), with any strides. The mask is contiguous."""
+        dy, x, gradient = _by_rows(dy), _by_rows(x), x.new_empty(dy.shape[1], x.shape[1])
+        operands = dy, dy.stride(0), x, x.stride(0), len(x)
+        self._call("wb_weight_gradient", *operands, *gradient.shape, mask, gradient)
+        return gradient
+
     # The tensors below must all be contiguous.
+
+    def transpose(self, matrices: Tensor) -> Tensor:
+        """(count, rows, columns) to (count, columns, rows)."""
+        result = matrices.new_empty(matrices.mT.shape)
+        self._call("wb_transpose", matrices, result, *matrices.shape)
+        return result
+
+    def pack_convolution(self, p: Problem, weight: Tensor, back: bool) -> Tensor:
+        packed = weight.new_empty(self.packed_bytes(p, back), dtype=torch.uint8)
+        self._call("wb_pack_convolution", _struct(p), back, weight, packed)
+        return packed
+
+    def convolve(
+        self, p: Problem, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
+    ) -> Tensor:
+        y = x.new_empty(p.input_shape if back else p.output_shape)
+        self._call("wb_convolve_back" if back else "wb_convolve", _struct(p), x, packed, bias, y)
+        return y
+
+    def convolution_weight_gradient(
+        self, p: Problem, dy: Tensor, x: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        gradient = x.new_empty(p.weight_shape)
+        self._call("wb_convolution_weight_gradient", _struct(p), dy, x, mask, gradient)
+        return gradient
 
     def select(
         self,
@@ -80,8 +125,7 @@ class CpuKernels:
         """scores: (..., rows, columns)."""
         mask = torch.empty_like(scores, dtype=torch.bool)
         matrices = scores.shape[:-2].numel()
-        if self._call("wb_best_mask", scores, matrices, *scores.shape[-2:], n, m, mask):
-            raise MemoryError(f"the solver could not allocate a {m} x {m} tile")
+        self._call("wb_best_mask", scores, matrices, *scores.shape[-2:], n, m, mask)
         return mask
 
     def census(
@@ -104,3 +148,12 @@ class CpuKernels:
 
     def apply_mask(self, values: Tensor, mask: Tensor, copy: Tensor | None) -> None:
         self._call("wb_apply_mask", values, mask, copy, values.numel())
+
+
+def _by_rows(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+def _struct(p: Problem) -> ctypes.Array[c_int64]:
+    fields = p.fields()
+    return (c_int64 * len(fields))(*fields)

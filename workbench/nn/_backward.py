@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench import backends
+from workbench.backends import rules
+from workbench.nn._layer_ops import gradients
 from workbench.nn._modes import autocast
 from workbench.nn._mvue import mvue, next_seed
-from workbench.nn._ops import linear, weight_gradient
+from workbench.nn._spec import Spec
 
 
 @dataclass
@@ -23,48 +24,10 @@ class BackwardRule:
     seed: Tensor | None = None  # the weight gradient uses MVUE; a CPU scalar that each call raises
 
 
-@dataclass(frozen=True)
-class LinearGradients:
-    backend: str
-
-    def of_input(self, dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        # On a GPU the transpose would have to be 2:4 as it lies, and it need not be.
-        if self.backend == backends.MASKED.name or backends.on_tensor_cores(
-            self.backend, dy.device
-        ):
-            return dy @ weight
-        return linear(dy.reshape(-1, dy.shape[-1]), weight.T, None, self.backend).view(x.shape)
-
-    def of_weight(self, dy: Tensor, x: Tensor, weight: Tensor, seed: Tensor) -> Tensor:
-        return weight_gradient(mvue(dy.reshape(-1, dy.shape[-1]), seed), x.reshape(-1, x.shape[-1]))
-
-
-@dataclass(frozen=True)
-class ConvolutionGradients:
-    """For a batched input that has been padded already."""
-
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-
-    def of_input(self, dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return self._both(dy, x, weight, [True, False, False])[0]
-
-    def of_weight(self, dy: Tensor, x: Tensor, weight: Tensor, seed: Tensor) -> Tensor:
-        tokens = dy.movedim(1, -1)
-        estimated = mvue(tokens.flatten(0, -2), seed).view(tokens.shape).movedim(-1, 1)
-        return self._both(estimated, x, weight, [False, True, False])[1]
-
-    def _both(self, dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
-        none = [0] * len(self.stride)
-        geometry = self.stride, none, self.dilation, False, none, self.groups
-        return torch.ops.aten.convolution_backward(dy, x, weight, None, *geometry, wanted)
-
-
 def under_rule(
     rule: BackwardRule,
     product: Callable[[Tensor, Tensor], Tensor],
-    gradients: LinearGradients | ConvolutionGradients,
+    spec: Spec,
     x: Tensor,
     weight: Tensor,
 ) -> Tensor:
@@ -75,21 +38,29 @@ def under_rule(
     if mask is None and seed is None:
         return y
     x, weight = x.detach() if mask is None else x, weight.detach() if seed is None else weight
-    return y + _Zeros.apply(autocast(x), autocast(weight), mask, seed, gradients, y.shape)
+    return y + _Zeros.apply(autocast(x), autocast(weight), mask, seed, spec, y.shape)
 
 
 class _Zeros(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        x, weight, ctx.mask, ctx.seed, ctx.gradients, shape = inputs
+        x, weight, ctx.mask, ctx.seed, ctx.spec, shape = inputs
         ctx.save_for_backward(x, weight)
         return x.new_zeros(()).expand(shape)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), dx, dweight = ctx.saved_tensors, None, None
+        (given, weight), dy, dx, dweight = ctx.saved_tensors, grads[0], None, None
+        x = given
+        if weight.ndim == 2:
+            x, dy = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
+        # The second mask need not be 2:4 as it lies, which tensor cores would need.
+        spec = Spec(ctx.spec.backend, rules.HELD, *ctx.spec[2:])
         if ctx.mask is not None:
-            dx = ctx.gradients.of_input(grads[0], x, torch.where(ctx.mask, weight, 0))
+            dx = gradients(dy, x, torch.where(ctx.mask, weight, 0), spec, None, (True, False))[0]
+            dx = dx.reshape(given.shape)
         if ctx.seed is not None:
-            dweight = ctx.gradients.of_weight(grads[0], x, weight, ctx.seed)
+            tokens = dy.movedim(1, -1)
+            estimated = mvue(tokens.flatten(0, -2), ctx.seed).view(tokens.shape).movedim(-1, 1)
+            dweight = gradients(estimated, x, weight, spec, None, (False, True))[1]
         return dx, dweight, None, None, None, None

@@ -1,16 +1,20 @@
 """What torch is doing around a call: tracing it, transforming it, or casting for it."""
 
+import contextlib
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 
 def needs_plain_torch(backend: str) -> bool:
-    # Neither torch.func's transforms nor forward mode can differentiate a custom operator.
-    return (
-        backend == "masked"
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    return backend == "masked" or is_transformed()
+
+
+def is_transformed() -> bool:
+    """Neither torch.func's transforms nor forward mode can differentiate a custom operator."""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return forward_mode or torch._C._are_functorch_transforms_active()
 
 
 def is_traced(*tensors: Tensor) -> bool:
@@ -33,3 +37,9 @@ def computed_in(tensor: Tensor) -> torch.dtype:
 
 def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(computed_in(tensor))
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

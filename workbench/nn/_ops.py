@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from workbench import backends
 from workbench._errors import InputError
-from workbench.backends.cpu import has_fast_dense_product
+from workbench.backends.dense import dense_weight_gradient
 from workbench.backends.masked import MaskedBackend
 from workbench.backends.rules import PRUNED_TO
 from workbench.nn._modes import is_traced, needs_plain_torch
@@ -71,16 +71,10 @@ def _gradients(ctx: Any, dy: Tensor, product: Callable[..., Tensor]) -> tuple[Te
     wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
     return (
         product(dy, weight.T, None, ctx.backend) if wants_x else None,
-        weight_gradient(dy, x) if wants_weight else None,
+        dense_weight_gradient(dy, x) if wants_weight else None,
         dy.sum(0) if wants_bias else None,
         None,
     )
-
-
-def weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
-    if dy.is_cpu and dy.element_size() == 2 and not has_fast_dense_product(dy.dtype):
-        return (dy.T.float() @ x.float()).to(dy.dtype)  # torch's emulated product is far slower
-    return dy.T @ x
 
 
 class _EagerLinear(torch.autograd.Function):

@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import nn
 
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
 
 def stock_class(module: nn.Module) -> Any:
     """The class that the module had before we changed it."""
@@ -12,7 +15,7 @@ def stock_class(module: nn.Module) -> Any:
 
 
 def objection(module: nn.Module, parent: nn.Module | None) -> str | None:
-    """Why a forward of ours cannot stand in for this module's, if it cannot."""
+    """Why a Linear's forward of ours cannot stand in for this module's, if it cannot."""
     cls = stock_class(module)
     if not isinstance(module, nn.Linear):
         return f"no kernel for {cls.__name__}"

@@ -12,15 +12,23 @@ from workbench.backends import rules
 from workbench.nn import _reclass
 from workbench.nn._accelerated import decelerate
 from workbench.nn._functional import sparse_activation_linear, sparse_linear
+from workbench.nn._link import UNLINKED, Link
+from workbench.nn._slicing import Budget, Slicing, make_slicing
 
 
 class RunTimeSparse(nn.Linear):
     """`algorithm` ranks the entries of each 4x4 tile: "largest_abs_values_greedy" by magnitude (the
-    default), or "largest_values_greedy" by signed value, as torchao does."""
+    default), or "largest_values_greedy" by signed value, as torchao does.
+
+    `mode`, `factor` and `keep_precision` are those of `serialized_matmul`, and `memory_budget`
+    bounds the scratch space.
+    """
 
     _stock_class = nn.Linear
     algorithm: str
     backend: str
+    _slicing: Slicing | None = None
+    _link: Link = UNLINKED
 
     def __init__(
         self,
@@ -32,21 +40,34 @@ class RunTimeSparse(nn.Linear):
         *,
         algorithm: str | None = None,
         backend: str = "auto",
+        mode: str | None = None,
+        factor: int = 1,
+        keep_precision: bool = False,
+        memory_budget: Budget = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         check_options(self, algorithm, backend)
-        convert(self, type(self), algorithm, backend)
+        slicing = make_slicing(mode, factor, keep_precision, memory_budget)
+        convert(self, type(self), algorithm, backend, slicing)
 
     @classmethod
     def from_dense(
-        cls, linear: nn.Linear, algorithm: str | None = None, *, backend: str = "auto"
+        cls,
+        linear: nn.Linear,
+        algorithm: str | None = None,
+        *,
+        backend: str = "auto",
+        **slices: Any,
     ) -> Self:
-        """A new layer that shares `linear`'s Parameters. `linear` is left as it is."""
+        """A new layer that shares `linear`'s Parameters. `linear` is left as it is.
+
+        `slices` are the constructor's last four options.
+        """
         if reason := _reclass.objection(linear, None):
             raise InputError(f"cannot make a {cls.__name__} of this layer: {reason}.")
         check_options(linear, algorithm, backend)
         layer = _twin(linear)
-        convert(layer, cls, algorithm, backend)
+        convert(layer, cls, algorithm, backend, make_slicing(**slices))
         return layer
 
     def to_dense(self, semi_sparse_linear: "RunTimeSparse | None" = None) -> nn.Linear:
@@ -59,14 +80,19 @@ class RunTimeSparse(nn.Linear):
         return layer
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, algorithm={self.algorithm}, backend={self.backend}"
+        text = f"{super().extra_repr()}, algorithm={self.algorithm}, backend={self.backend}"
+        plan = self._link.describe_plan(swapped=isinstance(self, SemiSparseActivationLinear))
+        return f"{text}, {plan}" if self._slicing else text
+
+    def _settings(self) -> tuple[str, str, Slicing | None, Link]:
+        return self.backend, self.algorithm, self._slicing, self._link
 
 
 class SemiSparseLinear(RunTimeSparse):
     """Keeps a dense weight, computes with its 2:4t part, and gives it a dense gradient."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return sparse_linear(input, self.weight, self.bias, self.backend, self.algorithm)
+        return sparse_linear(input, self.weight, self.bias, *self._settings())
 
 
 class SemiSparseActivationLinear(RunTimeSparse):
@@ -74,7 +100,7 @@ class SemiSparseActivationLinear(RunTimeSparse):
     a dense gradient. A tile spans four tokens, so a token's output depends on its neighbours."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return sparse_activation_linear(input, self.weight, self.bias, self.backend, self.algorithm)
+        return sparse_activation_linear(input, self.weight, self.bias, *self._settings())
 
 
 def checked_algorithm(algorithm: str | None) -> str:
@@ -89,11 +115,16 @@ def check_options(linear: nn.Linear, algorithm: str | None, backend: str) -> Non
 
 
 def convert(
-    layer: nn.Linear, cls: type[RunTimeSparse], algorithm: str | None, backend: str
+    layer: nn.Linear,
+    cls: type[RunTimeSparse],
+    algorithm: str | None,
+    backend: str,
+    slicing: Slicing | None,
 ) -> None:
     decelerate(layer)
     _reclass.specialise(layer, cls)
     vars(layer).update(algorithm=checked_algorithm(algorithm), backend=backend)
+    vars(layer).update(_slicing=slicing, _link=Link())
     if _keep_parent_unfused not in layer._forward_pre_hooks.values():
         layer.register_forward_pre_hook(_keep_parent_unfused)
 
@@ -102,7 +133,8 @@ def revert(layer: RunTimeSparse) -> None:
     for key, hook in list(layer._forward_pre_hooks.items()):
         if hook is _keep_parent_unfused:
             del layer._forward_pre_hooks[key]
-    del layer.algorithm, layer.backend
+    for name in ("algorithm", "backend", "_slicing", "_link"):
+        vars(layer).pop(name, None)
     _reclass.restore(layer)
 
 

@@ -1,13 +1,14 @@
 """Turns a model's Linears into run-time 2:4 layers and back, in place."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from workbench._errors import InputError, require_choice, require_type
 from workbench.nn import _reclass
 from workbench.nn._semi_sparse import RunTimeSparse, check_options, convert, revert
+from workbench.nn._slicing import make_slicing
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,12 +19,15 @@ def swap_linear_with_semi_sparse_linear(
     algorithm: str | None = None,
     *,
     backend: str = "auto",
+    **slices: Any,
 ) -> Model:
     """Gives each named Linear the class that `config` maps it to, and returns the model.
 
     The name of the model itself is "". Modules, Parameters and hooks stay the same objects, so an
     existing optimizer goes on working. If any entry is refused, nothing is changed.
+    `slices` are `mode`, `factor`, `keep_precision` and `memory_budget`, as the classes take them.
     """
+    slicing = make_slicing(**slices)
     require_type("config", config, Mapping, "a mapping from module name to class")
     if not config:
         raise InputError("config is empty, so no layer would be swapped.")
@@ -44,7 +48,7 @@ def swap_linear_with_semi_sparse_linear(
             raise InputError(f"cannot swap {name!r}: {reason}. wb.sparsify can prune such a layer.")
         check_options(linears[name], algorithm, backend)
     for name, cls in config.items():
-        convert(linears[name], cls, algorithm, backend)
+        convert(linears[name], cls, algorithm, backend, slicing)
     return model
 
 

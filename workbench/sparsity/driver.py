@@ -13,6 +13,8 @@ from workbench.sparsity.methods import Method
 from workbench.sparsity.proposals import Proposal, propose
 from workbench.sparsity.view import LayerView
 
+_LEAST_SAMPLED = 0.5  # the sparsity from which the weight gradient is faster at kept entries only
+
 
 @dataclass
 class Driver:
@@ -170,6 +172,9 @@ class Driver:
         chooses = method._prunes and layer.context.timeline.share(coming) > 0
         reads = method._reads_gradient and chooses and self._is_due(layer, coming)
         layer.gradient.wanted = reads or method._observes or method._wants_gradient(layer)
+        unread = layer.gradient.masked and not layer.gradient.wanted
+        samples = unread and layer.pattern.sparsity >= _LEAST_SAMPLED
+        layer.link.mask = layer.mask if samples and not shards.is_sharded(layer.parameter) else None
         layer.backward = method._backward_rule(layer) if layer.sparse else None
         layer.leak = method._leaks(layer)
         placement.keep_up(layer, self.backend)

@@ -32,6 +32,7 @@ class Layer:
         self.uses, self.layout = candidate.uses, candidate.layout
         self.shape = self.layout(torch.empty(self.parameter.shape, device="meta")).shape
         self.pruning_func = candidate.pruning_func
+        self.slicing, self.link = candidate.slicing, candidate.link
         self.target = candidate.pattern
         self.pattern = self.target  # as far as the schedule has come, and as `global` allots
         self.ranked_globally = False

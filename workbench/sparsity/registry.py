@@ -71,22 +71,52 @@ def _folded(name: str) -> str:
     return name.replace("_", "").lower()
 
 
+def _recurrent(module: nn.Module, own: list[str]) -> dict[str, Layout]:
+    return {name: as_stack for name in own if name.startswith("weight_")}
+
+
+# For each kind, the layouts of a module that has parameters of these names.
+_STOCK: dict[type, Callable[[Any, list[str]], dict[str, Layout]]] = {
+    nn.Linear: lambda module, own: {"weight": as_stack},
+    nn.modules.conv._ConvNd: lambda module, own: {
+        "weight": functools.partial(_convolution, module.groups, module.transposed)
+    },
+    nn.MultiheadAttention: lambda module, own: {
+        name: as_stack for name in own if name.endswith("proj_weight")
+    },
+    nn.RNNBase: _recurrent,
+    nn.RNNCellBase: _recurrent,
+}
+
+
 def layouts(module: nn.Module, requested: bool = False) -> dict[str, Layout]:
     """The module's own prunable weights, by attribute name. An embedding's must be `requested`."""
     own = [name for name, _ in module.named_parameters(recurse=False)]
-    if isinstance(module, nn.Linear):
-        return {"weight": as_stack}
-    if isinstance(module, nn.modules.conv._ConvNd):
-        return {"weight": functools.partial(_convolution, module.groups, module.transposed)}
-    if isinstance(module, nn.MultiheadAttention):
-        return {name: as_stack for name in own if name.endswith("proj_weight")}
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        return {name: as_stack for name in own if name.startswith("weight_")}
+    for cls, of_module in _STOCK.items():
+        if isinstance(module, cls):
+            return of_module(module, own)
     if any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and "weight" in own:
         return {"weight": Tensor.t}  # Hugging Face's GPT-2 stores (in, out)
     if added(module) or (requested and isinstance(module, EMBEDDINGS)):
         return dict.fromkeys(own, as_stack)
     return {}
+
+
+def kinds() -> list[str]:
+    """The name of every class that is registered, and of each of torch's that `layouts` knows."""
+    stock = [
+        name
+        for name in nn.modules.__all__
+        if isinstance(cls := getattr(nn, name), type)
+        and issubclass(cls, (*_STOCK, *EMBEDDINGS))
+        and not name.startswith("Lazy")  # which becomes its namesake
+        and not name.endswith("Base")
+    ]
+    with _lock:
+        own = [
+            entry.kind if isinstance(entry.kind, str) else entry.kind.__name__ for entry in _added
+        ]
+    return [*stock, "Conv1D", *own]
 
 
 def _convolution(groups: int, transposed: bool, weight: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ class LayerReport:
     sparsity: float  # counted from the weight's zeros
     skipped: str | None = None
     note: str | None = None  # when and why the layer runs on stock torch
+    plan: str | None = None  # its slices, if it was given a serialization or a memory budget
 
 
 class Report(dict[str, LayerReport]):
@@ -26,6 +27,7 @@ class Report(dict[str, LayerReport]):
     def _rows(self) -> list[tuple[str, str, str, str, str]]:
         rows = [("layer", "pattern", "back end", "sparsity", "note")]
         for name, record in self.items():
-            note = f"skipped: {record.skipped}" if record.skipped else record.note or ""
+            note = f"skipped: {record.skipped}" if record.skipped else record.note
+            note = "; ".join(filter(None, (note, record.plan)))
             rows.append((name, record.pattern, record.backend, f"{record.sparsity:.1%}", note))
         return rows

@@ -1,7 +1,7 @@
 """Finds a model's weights, and decides which are pruned, to which pattern, and why not the rest."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,6 +11,8 @@ from torch import nn
 
 from workbench._errors import InputError, require_choice, require_type, unknown
 from workbench.nn import SemiSparseLinear
+from workbench.nn._link import Link
+from workbench.nn._slicing import Slicing
 from workbench.patterns import Pattern, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity import registry
@@ -54,6 +56,11 @@ class Candidate:
     pruning_func: registry.PruningFunc | None = None
     skipped: str | None = None
     unfit: bool = False  # skipped although it was selected, and of a kind that can be pruned
+    slicing: Slicing | None = None
+    link: Link = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.link = Link(self.parameter)
 
     @property
     def name(self) -> str:
@@ -75,10 +82,7 @@ def select(
     wanted, unwanted = _globs("layers", layers), _globs("exclude", exclude)
     if layers is not None and not wanted:
         raise InputError("layers is empty, so it selects nothing. Leave it unset to take them all.")
-    for glob in (*wanted, *unwanted):
-        if not any(candidate.matches(glob) for candidate in candidates):
-            names = (use.module_name or use.name for c in candidates for use in c.uses)
-            raise unknown("layer", glob, dict.fromkeys(names))
+    require_matches([*wanted, *unwanted], candidates)
     settings = layers.items() if isinstance(layers, Mapping) else ()
     patterns = {glob: _own_pattern(glob, own, pattern) for glob, own in settings}
     for_embeddings = {g for g in wanted if all(c.is_embedding for c in candidates if c.matches(g))}
@@ -94,6 +98,13 @@ def select(
             named = any(use.is_called(glob) for use in candidate.uses for glob in matching)
             _examine(candidate, named or not for_embeddings.isdisjoint(matching))
     return candidates
+
+
+def require_matches(globs: Iterable[str], candidates: Sequence[Candidate]) -> None:
+    for glob in globs:
+        if not any(candidate.matches(str(glob)) for candidate in candidates):
+            names = (use.module_name or use.name for c in candidates for use in c.uses)
+            raise unknown("layer", glob, dict.fromkeys(names))
 
 
 def _find(model: nn.Module, pattern: Pattern) -> list[Candidate]:

@@ -47,6 +47,8 @@ class Sparsifier:
             for driver in drivers:
                 for layer in driver.layers:
                     self._hook_layer(driver, layer)
+        for candidate in self._unpruned():
+            placement.install_unpruned(candidate, active=True)
         for optimizer, driver in zip(optimizers, drivers, strict=False):
             self._handles += hook_optimizer(optimizer, driver)
         watch.add(self, optimizers if self._method._prunes else [])
@@ -115,6 +117,8 @@ class Sparsifier:
                     self._method._finalize(layer)
                 layer.gradient.wanted, layer.leak = False, self._method._leaks(layer)
                 placement.install(layer, None)
+            for candidate in self._unpruned():
+                placement.install_unpruned(candidate, active=False)
             for handle in self._handles:
                 handle.remove()
             watch.remove(self)
@@ -125,6 +129,9 @@ class Sparsifier:
         return (
             f"Sparsifier({self._method!r}, {len(self._layers)} layers, backend={self._backend!r})"
         )
+
+    def _unpruned(self) -> list[Candidate]:
+        return [candidate for candidate in self._candidates if candidate.skipped]
 
     def _settled(self) -> dict[str, Layer]:
         for driver in self._drivers:
@@ -169,8 +176,9 @@ class Sparsifier:
     def _record(self, candidate: Candidate) -> LayerReport:
         weight = shards.gather(shards.local(candidate.parameter), candidate.parameter)
         sparsity = statistics.sparsity(weight)
+        plan = placement.plan(candidate)
         if candidate.skipped or not self._method._prunes:
-            return LayerReport("dense", placement.STOCK, sparsity, candidate.skipped)
+            return LayerReport("dense", placement.STOCK, sparsity, candidate.skipped, plan=plan)
         layer = self._layers[candidate.name]
         where = placement.observed(layer, self._backend)
         notes = [where.note]
@@ -181,7 +189,7 @@ class Sparsifier:
         if self._method._changes_backward(layer) and placement.without_backward_rule(layer):
             notes.append("exact backward pass")
         note = "; ".join(filter(None, notes)) or None
-        return LayerReport(str(layer.target), where.backend, sparsity, note=note)
+        return LayerReport(str(layer.target), where.backend, sparsity, note=note, plan=plan)
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"format", "method", "layers"} <= set(state):
@@ -208,4 +216,10 @@ class Sparsifier:
 def _weakly(work: Callable[[], None]) -> Callable[[Tensor], None]:
     """A tensor's hook, which the garbage collector cannot see through."""
     reference = weakref.WeakMethod(work)
-    return lambda _: alive() if (alive := reference()) else None
+
+    def hook(_: Tensor) -> None:
+        if alive := reference():
+            alive()
+
+    vars(hook)["ignores_gradient"] = True  # see nn/_link.py
+    return hook

@@ -19,6 +19,7 @@ from workbench.sparsity import (
     placement,
     refusals,
     schedules,
+    slicing,
     statistics,
     watch,
 )
@@ -71,6 +72,8 @@ def sparsify(
     backend: str = "auto",
     seed: int = 0,
     algorithm: str | None = None,
+    memory_budget: slicing.Budgets = None,
+    serialization: slicing.Serialization = None,
 ) -> Sparsifier:
     """Makes `model` sparse in place, and keeps it so as `optimizer` steps. See docs/library.md.
 
@@ -78,6 +81,7 @@ def sparsify(
     its own settings. `masks` are the masks to start from. With no optimizer, it prunes once.
     `calibration` holds batches for `loss_fn(model, batch)`, for the methods that look at data.
     `permute` reorders the channels that `example_inputs` pass through, so that N:M keeps more.
+    `memory_budget` and `serialization` have layers work in slices: see docs/memory.md.
     A second call on the same weights replaces the first.
     """
     require_type("model", model, nn.Module, "a torch.nn.Module")
@@ -97,6 +101,7 @@ def sparsify(
     if not selected:
         reasons = "; ".join(f"{c.name} ({c.skipped})" for c in candidates[:8])
         raise InputError(f"there is no layer to prune: {reasons or 'the model has no weights'}.")
+    slicing.assign(candidates, serialization, memory_budget)
     chosen = [Layer(c, backends.resolve(backend, c.parameter.device)) for c in selected]
     given = _checked_masks({} if masks is None else masks, chosen, method)
     for layer in chosen:

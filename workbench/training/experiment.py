@@ -123,6 +123,8 @@ class Experiment:
             example_inputs=example,
             backend=settings.backend,
             seed=settings.seed,
+            memory_budget=settings.memory_budget,
+            serialization=settings.serialization,
         )
         sparsifier._count_skipped_steps()  # the loop and the learning rate count them too
         return sparsifier

@@ -113,6 +113,8 @@ class Settings:
     layers: Any = None
     exclude: Any = None
     backend: str = "auto"
+    memory_budget: Any = None
+    serialization: Any = None
     seed: int = 0
     out: str | None = None
 

@@ -19,6 +19,7 @@ from workbench.backends.cuda.tuning import size_class
 from workbench.backends.masked import MASKED, MaskedBackend
 from workbench.native import gpu as gpus
 from workbench.native.cuda import BLOCK
+from workbench.native.problem import Problem
 
 BACKENDS: dict[str, Any] = {cls.name: cls for cls in (CutlassBackend, CusparseltBackend)}
 _ROUNDS, _REPEATS = 5, 3
@@ -43,6 +44,7 @@ class Choice:
         self._gpu = gpu
         self._loaded: dict[str, TensorCoreBackend | str] = {}
         self._verdicts: dict[tuple[Any, ...], dict[tuple[Any, ...], Verdict]] = {}
+        self._for_convolutions: dict[tuple[Any, ...], Verdict] = {}
         self._said: set[object] = set()
 
     def load(self, name: str) -> TensorCoreBackend | str:
@@ -78,50 +80,64 @@ class Choice:
         verdicts = self._verdicts.setdefault(_layer_key(requested, weight, rule), {})
         call = training, x.dtype in ELEMENTS, size_class(len(x)), x.dtype
         if call not in verdicts:
-            verdicts[call] = verdict = self._decide(requested, x, weight, rule, training)
-            if isinstance(verdict.products, Stock) and self.usable(requested):
-                shape = "{}x{}".format(*weight.shape)
-                topic = _layer_key(requested, weight, rule) if x.dtype in ELEMENTS else x.dtype
-                self._say_once(
-                    topic, f"a {shape} sparse product runs on stock torch: {verdict.note}."
-                )
+            verdicts[call] = self._without_timing(requested, x.dtype) or self._time_linear(
+                x, weight, rule, training
+            )
+            topic = _layer_key(requested, weight, rule) if x.dtype in ELEMENTS else x.dtype
+            self._say_if_stock(requested, verdicts[call], topic, weight.shape)
         return verdicts[call].products
+
+    def for_convolution(
+        self,
+        requested: str,
+        p: Problem,
+        dtype: torch.dtype,
+        kind: tuple[Any, ...],
+        work: Callable[[Products], None],
+    ) -> Verdict:
+        """`kind` is all else that `work` depends on."""
+        key = requested, p._replace(batch=size_class(p.batch)), dtype, kind
+        if key not in self._for_convolutions:
+            with torch.no_grad():
+                verdict = self._without_timing(requested, dtype) or self._race(p.tokens, work)
+            self._for_convolutions[key] = verdict
+            topic = p.weight_shape if dtype in ELEMENTS else dtype
+            self._say_if_stock(requested, verdict, topic, p.weight_shape)
+        return self._for_convolutions[key]
+
+    def _say_if_stock(
+        self, requested: str, verdict: Verdict, topic: object, shape: tuple[int, ...]
+    ) -> None:
+        if isinstance(verdict.products, Stock) and self.usable(requested):
+            name = "x".join(map(str, shape))
+            self._say_once(topic, f"a {name} sparse product runs on stock torch: {verdict.note}.")
 
     def verdict(self, requested: str, weight: Tensor, rule: str) -> Verdict | None:
         """What was decided for such a weight: in training if there was any, at the most tokens."""
         verdicts = self._verdicts.get(_layer_key(requested, weight, rule))
         return verdicts[max(verdicts, key=lambda call: call[:3])] if verdicts else None
 
-    def _decide(
-        self, requested: str, x: Tensor, weight: Tensor, rule: str, training: bool
-    ) -> Verdict:
+    def _without_timing(self, requested: str, dtype: torch.dtype) -> Verdict | None:
         if not (rivals := self.usable(requested)):
             return Verdict(Stock(MASKED), "no back end could be loaded")
-        stock = rivals[0].stock
-        if x.dtype not in ELEMENTS:
-            return Verdict(
-                stock, f"sparse tensor cores take no {x.dtype}; use bf16 or fp16 autocast"
-            )
-        if requested != "auto":
-            return Verdict(rivals[0])
+        if dtype not in ELEMENTS:
+            reason = f"sparse tensor cores take no {dtype}; use bf16 or fp16 autocast"
+            return Verdict(rivals[0].stock, reason)
+        return None if requested == "auto" else Verdict(rivals[0])
+
+    def _time_linear(self, x: Tensor, weight: Tensor, rule: str, training: bool) -> Verdict:
+        first = self.usable("auto")[0]
         with torch.no_grad():
             if rule not in rules.PRUNING:  # as later steps will find it, whatever it holds now
-                weight = rivals[0].pruned(weight, rules.PRUNED_TO)
+                weight = first.pruned(weight, rules.PRUNED_TO)
                 if training:
-                    rivals[0].vouch(weight)
-            return self._race(
-                stock, rivals, len(x), functools.partial(_work, x, weight, rule, training)
-            )
+                    first.vouch(weight)
+            return self._race(len(x), functools.partial(_work, x, weight, rule, training))
 
-    def _race(
-        self,
-        stock: Stock,
-        rivals: list[TensorCoreBackend],
-        tokens: int,
-        work: Callable[[Products], None],
-    ) -> Verdict:
+    def _race(self, tokens: int, work: Callable[[Products], None]) -> Verdict:
         self._gpu.require_not_capturing("timing a new shape")
-        runners: list[Products] = [stock]
+        rivals = self.usable("auto")
+        runners: list[Products] = [rivals[0].stock]
         failures = []
         for rival in rivals:
             if reason := _failure(functools.partial(work, rival)):

@@ -1,0 +1,3 @@
+_target_: workbench.data.CIFAR10
+root: null
+augment: true

@@ -1,0 +1,2 @@
+_target_: workbench.models.CNN
+widths: [32, 64, 128]

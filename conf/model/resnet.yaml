@@ -1,0 +1,3 @@
+_target_: workbench.models.ResNet
+widths: [16, 32, 64]
+depth: 3

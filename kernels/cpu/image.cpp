@@ -1,0 +1,171 @@
+#include "image.h"
+
+namespace wb {
+namespace {
+
+constexpr int kMostLines = 16;  // prefetched for a channel
+
+template <int Step>
+WB_INLINE Ints pixels(const float* first) {
+  if constexpr (Step == 1) return load<Ints>(first);
+  return (Ints)alternate_lanes<0>(load(first), load(first + kLanes));
+}
+
+}  // namespace
+
+Points::Points(const Grid& grid, Span tokens) {
+  int64_t index[kAxes], image = tokens.first;
+  for (int a = kAxes; a--; image /= grid.axes[a].count) index[a] = image % grid.axes[a].count;
+  for (int t = 0; t < tokens.size; t++) {
+    int64_t at = image * grid.channels + grid.first_channel;
+    for (int a = 0; a < kAxes; a++) {
+      place[a][t] = grid.axes[a].first + index[a] * grid.axes[a].step;
+      at = at * grid.axes[a].size + place[a][t];
+    }
+    offset[t] = at;
+    int a = kAxes - 1;
+    for (; a >= 0 && ++index[a] == grid.axes[a].count; a--) index[a] = 0;
+    image += a < 0;
+  }
+}
+
+// Under a stride above 2, each token is a piece of its own.
+ImageInput::Reader::Reader(const ImageInput& x, int width)
+    : x_(x), width_(width), step_(x.grid.axes[2].step == 2 ? 2 : 1) {
+  for (const int64_t depth : x.shifts[0]) {
+    for (const int64_t down : x.shifts[1]) {
+      for (const int64_t across : x.shifts[2]) {
+        taps_.push_back((depth * x.grid.axes[1].size + down) * x.grid.axes[2].size + across);
+      }
+    }
+  }
+}
+
+void ImageInput::Reader::move_to(Span tokens, Span) {
+  const Points points(x_.grid, tokens);
+  vectors_ = ceil_div(tokens.size, kLanes);
+  cut_pieces(points, tokens.size);
+  make_masks(points, tokens.size);
+}
+
+void ImageInput::Reader::cut_pieces(const Points& points, int tokens) {
+  pieces_.resize(vectors_);
+  owned_.assign(vectors_, Ints{});
+  lowest_ = highest_ = points.offset[0];
+  for (int t = 0, piece = 0; t < tokens; t++) {
+    const int lane = t % kLanes;
+    const int64_t offset = points.offset[t] - lane * step_;
+    if (lane == 0) {
+      pieces_[piece = t / kLanes] = {offset, t};
+    } else if (offset != pieces_[piece].offset) {
+      piece = pieces_.size();
+      pieces_.push_back({offset, t - lane});
+      owned_.push_back(Ints{});
+    }
+    owned_[piece][lane] = -1;
+    lowest_ = std::min(lowest_, offset), highest_ = std::max(highest_, offset);
+  }
+}
+
+void ImageInput::Reader::make_masks(const Points& points, int tokens) {
+  inside_.clear();
+  size_t first[kAxes + 1] = {};
+  for (int a = 0; a < kAxes; a++) {
+    const uint64_t size = x_.grid.axes[a].size;
+    for (const int64_t shift : x_.shifts[a]) {
+      int32_t lanes[kMostTokens] = {};
+      for (int t = 0; t < tokens; t++) {
+        lanes[t] = all_bits(static_cast<uint64_t>(points.place[a][t] + shift) < size);
+      }
+      for (int v = 0; v < vectors_; v++) inside_.push_back(load<Ints>(lanes + v * kLanes));
+    }
+    first[a + 1] = inside_.size();
+  }
+  masks_.resize(taps_.size() * pieces_.size());
+  Ints* mask = masks_.data();
+  for (size_t depth = first[0]; depth < first[1]; depth += vectors_) {
+    for (size_t down = first[1]; down < first[2]; down += vectors_) {
+      for (size_t across = first[2]; across < first[3]; across += vectors_) {
+        for (size_t p = 0; p < pieces_.size(); p++) {
+          const Ints* inside = inside_.data() + pieces_[p].token / kLanes;
+          *mask++ = owned_[p] & inside[depth] & inside[down] & inside[across];
+        }
+      }
+    }
+  }
+}
+
+// Where a whole vector would reach outside the tensor.
+void ImageInput::Reader::fill_at_the_ends(int64_t start, const Ints* masks, float* column) const {
+  std::fill_n(column, vectors_ * kLanes, 0.0f);
+  for (size_t p = 0; p < pieces_.size(); p++) {
+    for (int lane = 0; lane < kLanes; lane++) {
+      if (!masks[p][lane]) continue;
+      column[pieces_[p].token + lane] = x_.values[start + pieces_[p].offset + lane * step_];
+    }
+  }
+}
+
+template <int Step>
+void ImageInput::Reader::fill_columns(Span columns, float* tile) const {
+  const int64_t plane = x_.grid.plane(), taps = taps_.size();
+  const int64_t least = -lowest_;
+  const int64_t most = x_.grid.batch * x_.grid.channels * plane - highest_ - Step * kLanes;
+  const int vectors = vectors_, count = pieces_.size(), width = width_;
+  const Piece* const pieces = pieces_.data();
+  int64_t channel = columns.first / taps * plane, tap = columns.first % taps;
+  for (float* to = tile; to != tile + columns.size * width; to += width) {
+    const int64_t start = channel + taps_[tap];
+    const Ints* const masks = masks_.data() + tap * count;
+    if (start < least || start > most) {
+      fill_at_the_ends(start, masks, to);
+    } else {
+      const float* const values = x_.values;
+#pragma GCC unroll 4
+      for (int v = 0; v < vectors; v++) {
+        store(to + v * kLanes, pixels<Step>(values + (start + pieces[v].offset)) & masks[v]);
+      }
+      for (int p = vectors; p < count; p++) {
+        const Ints piece = pixels<Step>(values + (start + pieces[p].offset)) & masks[p];
+        store(to + pieces[p].token, load<Ints>(to + pieces[p].token) | piece);
+      }
+    }
+    if (++tap == taps) tap = 0, channel += plane;
+  }
+}
+
+Upcoming ImageInput::Reader::fill(Span columns, float* tile) {
+  step_ == 1 ? fill_columns<1>(columns, tile) : fill_columns<2>(columns, tile);
+  const int64_t plane = x_.grid.plane(), taps = taps_.size();
+  const auto [before, after] = std::minmax(taps_.front(), taps_.back());
+  const int64_t reach = std::min(plane, highest_ - lowest_ + step_ * kLanes + after - before);
+  const int64_t next = (columns.first + columns.size) / taps * plane + lowest_ + before;
+  return {x_.values + next, plane, int(columns.size / taps + 1),
+          int(std::min<int64_t>(kMostLines, reach / kLineFloats + 1))};
+}
+
+ImageOutput::Writer::Writer(const ImageOutput& y, Span tokens, Span rows, const float* sums,
+                            int width)
+    : points_(y.grid, tokens),
+      plane_(y.grid.plane()),
+      corner_(y.values + rows.first * plane_),
+      sums_(sums),
+      width_(width),
+      tokens_(tokens.size) {}
+
+void ImageOutput::Writer::advance(int rows) {
+  for (; row_ < rows; row_++) {
+    const float* from = sums_ + row_ * width_;
+    float* to = corner_ + row_ * plane_;
+    for (int t = 0; t < tokens_; t += kLanes) {
+      const int64_t* offsets = points_.offset + t;
+      if (t + kLanes <= tokens_ && offsets[kLanes - 1] - offsets[0] == kLanes - 1) {
+        store(to + offsets[0], load(from + t));
+      } else {
+        for (int i = 0; i < extent(t, kLanes, tokens_); i++) to[offsets[i]] = from[t + i];
+      }
+    }
+  }
+}
+
+}  // namespace wb

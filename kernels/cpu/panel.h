@@ -1,0 +1,64 @@
+// How the inner loops meet their operands, be those matrices or images.
+//
+// Tokens lie in the vector lanes and weights are broadcast, so a pruned weight costs nothing and
+// nothing is gathered. A task is a panel of tokens by a band of rows. For each block of columns:
+//
+//   x --Reader--> tile [column][token], in L1
+//                   | a few rows at a time
+//                   v
+//   y <--Writer-- sums [row][token], in L2
+//
+// A token is a row of a matrix, or an output position of a convolution.
+#pragma once
+
+#include "simd.h"
+
+namespace wb {
+
+struct Span {
+  int64_t first = 0;
+  int size = 0;
+};
+
+// Memory that the next block will read: `count` runs of `lines` cache lines.
+struct Upcoming {
+  const float* corner;
+  int64_t stride;
+  int count, lines;
+
+  WB_INLINE void prefetch(int run) const {
+    if (run >= count) return;
+    for (int line = 0; line < lines; line++) {
+      prefetch_to_l2<1>(corner + run * stride + line * kLineFloats);
+    }
+  }
+};
+
+class Reader {
+ public:
+  // `next` is a guess, good enough for prefetching.
+  virtual void move_to(Span tokens, Span next) = 0;
+  // Writes tile[column][token]. A lane past the last token is left as it is, or set to zero.
+  virtual Upcoming fill(Span columns, float* tile) = 0;
+};
+
+class Writer {
+ public:
+  // The band's first `rows` rows of sums are final. Writes them, now or by the end of `finish`.
+  virtual void advance(int rows) = 0;
+  virtual void finish() = 0;
+};
+
+// One block's share of a task.
+struct Sweep {
+  int64_t block;
+  Span rows;
+  int tokens;
+  const float* tile;
+  float* sums;
+  const float* bias;  // of the band, or null. The first block starts from it, and not from `sums`
+  Upcoming upcoming;
+  Writer* writer;  // null except in the last block
+};
+
+}  // namespace wb

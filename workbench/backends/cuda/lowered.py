@@ -1,0 +1,99 @@
+"""A convolution as sparse GEMMs on its unfolded input.
+
+The unfolded input has its channels last, padded to a multiple of 4, so that a 2:4 weight gives a
+2:4 matrix. A product whose weight is not 2:4 along its reduction is left to torch.
+"""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from workbench.backends import rules
+from workbench.backends.convolver import Convolver, Layout
+from workbench.backends.cuda.products import new_kept
+from workbench.backends.cuda.tensor_cores import TensorCoreBackend
+from workbench.native.cuda import BLOCK, round_up
+from workbench.native.problem import Problem
+
+
+class Lowered(Convolver):
+    """`trusted`: the layer's weight is known to be 2:4, so no product need wait for a check."""
+
+    takes_fp32 = False
+
+    def __init__(
+        self, backend: TensorCoreBackend, rule: str, transposed: bool, trusted: bool, training: bool
+    ) -> None:
+        self.name, self._backend = backend.name, backend
+        self._trusted, self._training = trusted, training
+        both_ways = rule == rules.HELD_BOTH_WAYS
+        self._forward, self._back = both_ways or not transposed, both_ways or transposed
+
+    def forward(self, p: Problem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not self._forward:
+            return super().forward(p, x, weight, bias)
+        biases = [None] * p.groups if bias is None else bias.chunk(p.groups)
+        groups = zip(x.chunk(p.groups, 1), weight.chunk(p.groups), biases, strict=True)
+        parts = [self._product(_unfolded(p, own), _matrix(w), b) for own, w, b in groups]
+        return _joined(parts).view(p.batch, *p.output_size, -1).movedim(-1, 1)
+
+    def back(self, p: Problem, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not self._back:
+            return super().back(p, dy, weight, bias)
+        slopes = dy.movedim(1, -1).flatten(0, -2).chunk(p.groups, 1)
+        groups = zip(slopes, weight.chunk(p.groups), strict=True)
+        dx = _joined([_folded(p, self._product(own, _matrix(w).T, None)) for own, w in groups])
+        return (dx if bias is None else dx + bias).to(dy.dtype).movedim(-1, 1)
+
+    def _product(self, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        matrix = matrix.clone(memory_format=torch.contiguous_format)
+        if self._trusted:
+            self._backend.vouch(matrix)
+        kept = new_kept(matrix, rules.HELD) if self._training else None
+        return self._backend.forward(rows, matrix, bias, rules.HELD, kept)
+
+    def scratch(self, p: Problem, layout: Layout) -> int:
+        columns = round_up(math.prod(p.kernel) * round_up(p.inputs, 4), BLOCK)
+        rows, tokens = round_up(p.outputs, BLOCK), round_up(p.tokens, 8)
+        padded = p.batch * p.groups * round_up(p.inputs, 4) * math.prod(_reach(p))
+        # Each operand is made, and then copied to be padded or cropped.
+        own = 4 * tokens * (columns + p.groups * rows) + 8 * padded + 12 * rows * columns
+        return max(own, super().scratch(p, layout))
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+
+def _matrix(weight: Tensor) -> Tensor:
+    return pad(weight.movedim(1, -1), (0, -weight.shape[1] % 4)).flatten(1)
+
+
+def _reach(p: Problem) -> list[int]:
+    return [size + 2 * padding for size, padding in zip(p.input_size, p.padding, strict=True)]
+
+
+def _unfolded(p: Problem, x: Tensor) -> Tensor:
+    """(tokens, taps * channels)."""
+    amounts = [0, -p.inputs % 4, *(n for padding in p.padding[::-1] for n in (padding, padding))]
+    x = pad(x.movedim(1, -1), amounts) if any(amounts) else x.movedim(1, -1)
+    for axis, span in enumerate(p.spans):
+        windows = x.unfold(axis + 1, span, p.stride[axis]).narrow(axis + 1, 0, p.output_size[axis])
+        x = windows[..., :: p.dilation[axis]]
+    return x.movedim(len(p.kernel) + 1, -1).reshape(p.tokens, -1)
+
+
+def _folded(p: Problem, columns: Tensor) -> Tensor:
+    """The adjoint of `_unfolded`, with channels last. Overlapping windows are summed in fp32."""
+    if not p.kernel:
+        return columns[:, : p.inputs]
+    taps = columns.view(p.batch, *p.output_size, math.prod(p.kernel), -1)[..., : p.inputs]
+    sums = taps.new_zeros(p.batch, *_reach(p), p.inputs, dtype=torch.float32)
+    for tap, place in zip(taps.unbind(-2), itertools.product(*map(range, p.kernel)), strict=True):
+        axes = zip(place, p.dilation, p.stride, p.output_size, strict=True)
+        sums[:, *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes)] += tap
+    inner = zip(p.padding, p.input_size, strict=True)
+    return sums[:, *(slice(padding, padding + size) for padding, size in inner)]

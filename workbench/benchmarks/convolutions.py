@@ -1,0 +1,99 @@
+"""Convolutions: their speed, and their peak memory under a budget."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from workbench.benchmarks.cases import Case, compare
+from workbench.benchmarks.memory import in_fresh_process, peak_bytes
+from workbench.sparsity.sparsify import sparsify
+
+_FORMATS = (torch.contiguous_format, torch.channels_last)
+_MASKS: dict[str, dict[str, Any]] = {
+    "2:4t, SR-STE": {"method": "sr_ste", "pattern": "2:4t"},
+    "2:4t, fixed mask": {"pattern": "2:4t"},
+    "90%, fixed mask": {"pattern": "unstructured", "sparsity": 0.9},
+}
+_BUDGET = "64 MB"
+
+
+class Images(NamedTuple):
+    """What a 3x3 convolution takes, and with a padding of 1 gives."""
+
+    batch: int
+    channels: int
+    side: int
+
+    def layer(self, form: torch.memory_format) -> nn.Module:
+        return nn.Conv2d(self.channels, self.channels, 3, padding=1).to(memory_format=form)  # type: ignore[call-overload]
+
+    def random(self, form: torch.memory_format) -> Tensor:
+        shape = self.batch, self.channels, self.side, self.side
+        return torch.empty(shape, memory_format=form).normal_()
+
+    def __str__(self) -> str:
+        return f"{self.channels} channels, {self.batch}x{self.side}x{self.side}"
+
+
+TIMED, QUICK = (Images(32, 256, 14), Images(32, 128, 28)), Images(2, 32, 6)
+LARGE = Images(4, 64, 468)  # unfolded, 2.0 GB
+
+
+def _both_ways(layer: nn.Module, x: Tensor, dy: Tensor) -> list[Tensor]:
+    leaves: list[Any] = [x, *layer.parameters()]
+    for leaf in leaves:
+        leaf.grad = None
+    (y := layer(x)).backward(dy)
+    return [y.detach(), *(leaf.grad for leaf in leaves)]
+
+
+def _work(layer: nn.Module, x: Tensor, dy: Tensor, form: torch.memory_format) -> Any:
+    layer = copy.deepcopy(layer).to(memory_format=form)  # type: ignore[call-overload]
+    x, dy = (tensor.clone(memory_format=form) for tensor in (x, dy))
+    return functools.partial(_both_ways, layer, x.requires_grad_(), dy)
+
+
+def convolution_cases(sizes: tuple[Images, ...]) -> Iterator[Case]:
+    for images in sizes:
+        given = images.layer(_FORMATS[0]), images.random(_FORMATS[0]), images.random(_FORMATS[0])
+        dense, other = (_work(*given, form) for form in _FORMATS)
+        for form, suffix in zip(_FORMATS, ("", ", channels last"), strict=True):
+            for mask, options in _MASKS.items():
+                ours, masked = works = [_work(*given, form) for _ in range(2)]
+                for work, backend in zip(works, ("cpu", "masked"), strict=True):
+                    optimizer = torch.optim.SGD(work.args[0].parameters())
+                    sparsify(work.args[0], optimizer, backend=backend, **options)
+                name = f"3x3 convolution forward + backward, {mask}{suffix}"
+                error, tokens = compare(name, ours(), masked()), images.batch * images.side**2
+                yield Case(name, str(images), tokens, dense, ours, error, other_dense=(other,))
+
+
+def budget_rows(images: Images, quick: bool) -> list[dict[str, Any]]:
+    settings = [("masked", False), ("cpu", False), ("cpu", True)]
+    runs = [(*own, budget) for own in settings for budget in (None, _BUDGET)]
+    return [
+        {
+            "work": f"{backend}{', channels last' * last}",
+            "shape": str(images),
+            "unfolded_mb": 4 * 9 * images.batch * images.channels * images.side**2 / 1e6,
+            "budget": budget,
+            "scratch_mb": in_fresh_process(_scratch_megabytes, images, backend, last, budget),
+        }
+        for backend, last, budget in (runs[-1:] if quick else runs)
+    ]
+
+
+def _scratch_megabytes(images: Images, backend: str, last: bool, budget: str | None) -> float:
+    """The rise in peak memory over forward + backward, less the output and the input gradient."""
+    layer, form = images.layer(_FORMATS[last]), _FORMATS[last]
+    sparsify(layer, pattern="2:4t", backend=backend, memory_budget=budget)
+    small = images._replace(batch=1, side=8)
+    _both_ways(layer, small.random(form).requires_grad_(), small.random(form))  # loads libraries
+    x, dy = images.random(form).requires_grad_(), images.random(form)
+    before = peak_bytes()
+    _both_ways(layer, x, dy)
+    return (peak_bytes() - before - 2 * x.nbytes) / 1e6
