@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.workbench-installed
+# Tests are mostly Python, so a process for each core beats threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 KERNEL_SOURCES := $(wildcard kernels/*/*.* tests/*/*.cpp tests/*/*.cu tests/*/*.h)
 
 .PHONY: run setup lab test lint format bench kernel-check install-check accuracy-check notebook-check cuda-check gpu-check
@@ -22,7 +24,7 @@ lab: $(READY)
 	$(BIN)/jupyter lab notebooks/01_quick_start.ipynb $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ context with it. It needs torch, numpy, pytest, nvcc and the CUTLASS headers, an
 import argparse
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from workbench.tracking.environment import describe_environment
 SUITES = {
     "eager": "test_parity and not compiled",
     "compiled": "test_parity and compiled",
+    "convolutions and cases": "test_convolutions",
     "side stream": "test_streams and side_stream",
     "graph": "test_streams and graph",
     "training": "test_learner or test_trainer or (test_streams and not side_stream and not graph)",
@@ -115,6 +117,14 @@ class Check:
         selection = "cutlass and (any_layout or cannot_see or (semi_sparse_linear and 257))"
         self.pytest(name, selection, *wrapper, "--error-exitcode=9", "--report-api-errors=no")
 
+    def parity_program(self):
+        """With no Python under it, the sanitizer sees every allocation and every kernel."""
+        sanitizer = toolkit.find_tool("compute-sanitizer", from_pip=False)
+        wrap = ["--wrap", f"{shlex.quote(str(sanitizer))} --error-exitcode=9"] if sanitizer else []
+        name = f"cutlass: the parity program, {'under' if wrap else 'without'} compute-sanitizer"
+        command = [sys.executable, "-m", "workbench.parity", "--backend", "cuda-cpp", *wrap]
+        self.run(name, *command, reserve=TIMING_SECONDS)
+
     def time(self, backend):
         figures = self.scratch / f"{backend}.json"
         rows = []
@@ -157,6 +167,7 @@ def run_all(check, arch):
         if built := building.result():
             jobs += parity("cutlass")
             jobs += [pool.submit(check.sanitize, tool) for tool in ("memcheck", "racecheck")]
+            jobs.append(pool.submit(check.parity_program))
         else:
             check.record("cutlass: the rest", "skipped", reason="nothing was built")
         for job in jobs:

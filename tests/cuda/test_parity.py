@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
@@ -246,10 +245,3 @@ def test_fp32_runs_on_stock_torch_and_says_so(site):
         make_layer(site, None, (3, 12, 20), torch.float32)[0], backend=site.backend
     )
     assert_exact(outputs(run_time, x, dy), expected(run_time, x, dy))
-
-
-def test_a_convolution_is_masked_and_the_report_says_so(site):
-    model = nn.Conv2d(8, 4, 3).to(site.gpu.device)
-    record = wb.sparsify(model, backend=site.backend).report()["weight"]
-    assert (record.backend, record.note) == ("masked", "no kernel for Conv2d")
-    assert wb.check_mask(model.weight)

@@ -15,7 +15,9 @@ from tests.processes import CHECKOUT, python, run
 from workbench.backends.cuda.cutlass import CutlassBackend
 from workbench.benchmarks.command import bench_command
 from workbench.benchmarks.gpu_cases import SIZES
-from workbench.native import cuda, toolkit
+from workbench.harness import program
+from workbench.harness.cases import CASES
+from workbench.native import cuda, parity_build, toolkit
 
 pytestmark = pytest.mark.cuda
 SPARSE_INSTRUCTIONS = {"sm_80": r"HMMA\.SP\.16832\.F32", "sm_90a": r"HGMMA\.SP\.64x\d+x32\.F32"}
@@ -99,6 +101,28 @@ def test_cutlass_is_really_asked():
     x = torch.zeros(7, 128, dtype=torch.bfloat16)
     with pytest.raises(wb.BackendError, match="CUTLASS cannot implement"):
         kernels.gemm(0, kernels.pack(x, cuda.NON_ZEROS, x.dtype), x, None, torch.empty_like(x))
+
+
+@pytest.mark.parametrize("arch", SPARSE_INSTRUCTIONS)
+def test_the_parity_program_on_the_stand_in(arch):
+    compiler = [
+        "g++",
+        "-std=c++17",
+        "-Wall",
+        "-Werror",
+        "-include",
+        str(host.HERE / "host_device.h"),
+    ]
+    sources = [CHECKOUT / "kernels/parity" / name for name in parity_build.CUDA_SOURCES]
+    run(*compiler, *sources, host.library(arch), "-o", "parity")
+    fitting = [case for case in CASES if not program.why_not(case)]
+    assert program.run_program(["./parity"], fitting, on_gpu=True) > 0
+
+
+def test_the_real_parity_program_gets_as_far_as_the_driver():
+    command = [parity_build.for_gpu(host.HostGpu("sm_80"))]
+    with pytest.raises(wb.BackendError, match=r"status 1: .*(driver|device)"):
+        program.run_program(command, CASES[:1], on_gpu=True)
 
 
 def sanitized(*arguments, status=0):

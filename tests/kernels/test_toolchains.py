@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 
 from tests.processes import CHECKOUT, run
+from workbench.harness import program
+from workbench.harness.cases import CASES
+from workbench.native import parity_build
 from workbench.native.build import COMMON_FLAGS
 
 pytestmark = pytest.mark.toolchains
 
-SOURCES = [*sorted(CHECKOUT.glob("kernels/cpu/*.cpp")), Path(__file__).with_name("check.cpp")]
 SANITIZERS = ("-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 X86 = platform.machine() == "x86_64"
 BUILDS = {
@@ -26,22 +28,34 @@ BUILDS = {
 NEEDS = {"haswell": "avx2", "skylake-avx512": "avx512vl", "icelake-server": "avx512_vbmi2"}
 
 
-def compile_check(compiler, *flags):
-    run(compiler, *COMMON_FLAGS, "-fopenmp", "-Wall", "-Werror", *flags, *SOURCES, "-o", "check")
+def compile_and_check(name, compiler, *flags, emulator=(), runs=True):
+    """Each build runs against plain loops, and in the parity program against stock torch."""
+    command = [compiler, *COMMON_FLAGS, "-fopenmp", "-Wall", "-Werror", *flags]
+    run(*command, "-c", CHECKOUT / "kernels/cpu/library.cpp")
+    if not runs:
+        pytest.skip("it compiles, but this processor cannot run it")
+    run(*command, "-O1", "library.o", Path(__file__).with_name("check.cpp"), "-o", "check")
+    assert run(*emulator, "./check").stdout == f"{name} agrees\n"
+    sources = [CHECKOUT / "kernels/parity" / own for own in parity_build.CPU_SOURCES]
+    run(*command, "-O0", "library.o", *sources, "-o", "parity")
+    fitting = [case for case in CASES if not program.why_not(case)]
+    assert program.run_program([*emulator, "./parity"], fitting) > 0
 
 
 @pytest.mark.skipif(not X86, reason="needs an x86 compiler")
 @pytest.mark.parametrize("build", BUILDS)
 def test_x86(build):
     name, compiler, target, *flags = BUILDS[build]
-    compile_check(compiler, target, *flags)
     feature = NEEDS.get(target.removeprefix("-march="), "sse2")
-    if feature not in Path("/proc/cpuinfo").read_text().split():
-        pytest.skip(f"{build} compiles, but this processor lacks {feature} to run it")
-    assert run("./check").stdout == f"{name} agrees\n"
+    runs = feature in Path("/proc/cpuinfo").read_text().split()
+    compile_and_check(name, compiler, target, *flags, runs=runs)
 
 
 def test_neon():
-    compile_check("aarch64-linux-gnu-g++" if X86 else "g++")
     emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"] if X86 else []
-    assert run(*emulator, "./check").stdout == "neon agrees\n"
+    compile_and_check("neon", "aarch64-linux-gnu-g++" if X86 else "g++", emulator=emulator)
+
+
+def test_sixteen_lanes_on_any_processor():
+    """AVX-512's shapes and shuffles, in the compiler's portable vectors."""
+    compile_and_check("generic", "g++", "-DWB_PORTABLE_16_LANES", "-O1", "-Wno-psabi")

@@ -24,7 +24,10 @@ def test_the_readme_loop():
     assert re.search(r"2.weight +2:4t +cpu +5\d", python("-c", loop).stdout)
 
 
-@pytest.mark.parametrize("page", ["patterns", "schedules", "extending", "library", "notebooks"])
+@pytest.mark.parametrize(
+    "page",
+    ["patterns", "schedules", "extending", "library", "notebooks", "parity", "shrinking", "memory"],
+)
 def test_the_examples(page, monkeypatch):
     monkeypatch.setattr(registry, "_added", [])
     examples = blocks(f"docs/{page}.md", "python")
@@ -58,8 +61,7 @@ def test_every_config_key_is_documented():
         for name in ([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
     ]
     keys += [path.stem for path in CHECKOUT.glob("conf/*/*.yaml")]
-    pages = ("configuration", "methods", "schedules")
-    page = "".join((CHECKOUT / f"docs/{name}.md").read_text() for name in pages)
+    page = "".join(path.read_text() for path in CHECKOUT.glob("docs/*.md"))
     assert not [key for key in keys if f"`{key}`" not in page]
 
 

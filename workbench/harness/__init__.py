@@ -1,0 +1,1 @@
+"""The parity harness: each back end against stock torch on the CPU."""

@@ -1,0 +1,11 @@
+"""Checks the back ends against stock torch: `python -m workbench.parity`. See docs/parity.md."""
+
+from workbench._command import run_and_exit
+from workbench.harness.check import check
+from workbench.harness.command import parity_command
+from workbench.harness.compare import ParityError
+
+__all__ = ["ParityError", "check"]
+
+if __name__ == "__main__":
+    run_and_exit(parity_command)
