@@ -1,12 +1,11 @@
 """Labelled images that fit in memory as bytes."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.data._order import shuffled
 from workbench.data._source import Batch, Split
 
 
@@ -42,15 +41,8 @@ class Images:
         }
 
     def training_batch(self, step: int, batch_size: int, seed: int) -> Batch:
-        """Shuffled epochs laid end to end, so every batch is full."""
         images, labels = self._splits["train"]
-        epochs, places = np.divmod(
-            np.arange(step * batch_size, (step + 1) * batch_size), len(labels)
-        )
-        parts = [
-            _order(len(labels), seed, e)[places[epochs == e]] for e in np.unique(epochs).tolist()
-        ]
-        chosen = torch.from_numpy(np.concatenate(parts))
+        chosen = torch.from_numpy(shuffled(len(labels), step, batch_size, seed))
         return self._normalise(images.index_select(0, chosen)), labels[chosen]
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
@@ -59,8 +51,3 @@ class Images:
 
     def _normalise(self, images: Tensor) -> Tensor:
         return images.float().sub_(self._mean).div_(self._deviation)
-
-
-@functools.lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)

@@ -1,0 +1,184 @@
+"""Makes torch's map-style Datasets into a Source."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
+
+from workbench._errors import InputError, require_int, require_type, warn
+from workbench.data._order import shuffled
+from workbench.data._source import Batch, Source, Split
+from workbench.data._splits import split_indices
+
+
+def as_source(thing: Any, seed: int = 0) -> Source:
+    """A Source as it is, and a Dataset with validation and test samples held out by `seed`."""
+    if not hasattr(thing, "training_batch"):
+        _require_dataset("data", thing)
+        return Datasets(thing, seed=seed)
+    for name in ("batches", "task", "sizes"):
+        if not hasattr(thing, name):
+            raise InputError(f"data {type(thing).__name__} has training_batch, but no `{name}`.")
+    return thing
+
+
+class Datasets:
+    """Map-style Datasets whose items are `(inputs, target)`.
+
+    Where `validation` or `test` is not given, `seed` picks the share `held_out` of `train` for it.
+    `collate` makes a list of items into `(inputs, targets)`. `sizes` are offered to the model's
+    constructor, beside those that the data shows.
+    """
+
+    task: str | None = None
+
+    def __init__(
+        self,
+        train: Any,
+        validation: Any = None,
+        test: Any = None,
+        held_out: float = 0.1,
+        seed: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+        sizes: Mapping[str, int] | None = None,
+    ) -> None:
+        require_int("seed", seed, least=0)
+        require_type("collate", collate, Callable | None, "a function of a list of items")
+        require_type("sizes", sizes, Mapping | None, "a mapping, such as {classes: 10}")
+        _require_dataset("train", train)
+        for name, dataset in (("validation", validation), ("test", test)):
+            if dataset is not None:
+                _require_dataset(name, dataset)
+        others = {"test": test, "eval": validation}
+        given = {split: own for split, own in others.items() if own is not None}
+        if len({id(own) for own in (train, *given.values())}) <= len(given):
+            raise InputError(
+                "train, validation and test must be different Datasets. Leave one out, and it is "
+                "held out of train."
+            )
+        lacking = [split for split in others if split not in given]
+        parts = split_indices(len(train), lacking, held_out, seed)
+        self._splits = {split: (train, indices) for split, indices in parts.items()}
+        self._splits |= {split: (own, np.arange(len(own))) for split, own in given.items()}
+        self._collate = collate or _stack
+        first, again = (self._batch("train", [0], [0]) for _ in range(2))
+        if not _same(first, again):
+            warn(
+                f"{type(train).__name__} gave two different items for one index and seed, so a run "
+                "on it cannot be repeated or resumed exactly. Draw from the global generator of "
+                "torch, NumPy or `random`, and not from one of its own."
+            )
+        self.sizes: Mapping[str, int] = {**_sizes(train, first[0]), **(sizes or {})}
+
+    def training_batch(self, step: int, batch_size: int, seed: int) -> Batch:
+        places = shuffled(len(self._splits["train"][1]), step, batch_size, seed)
+        seeds = np.random.default_rng([seed, step, 1]).integers(2**32, size=batch_size)
+        return self._batch("train", places.tolist(), seeds.tolist())
+
+    def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        places = range(len(self._splits[split][1]))
+        for first in places[::batch_size]:
+            own = places[first : first + batch_size]
+            yield self._batch(split, own, seeds=own)
+
+    def _batch(self, split: str, places: Iterable[int], seeds: Iterable[int]) -> Batch:
+        dataset, indices = self._splits[split]
+        items = []
+        with _borrowed_generators() as reseed:
+            for place, seed in zip(places, seeds, strict=True):
+                reseed(seed)
+                items.append(dataset[int(indices[place])])
+            batch = self._collate(items)
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise InputError(f"collate must return (inputs, targets), not {_kind(batch)}.")
+        inputs, targets = batch
+        return (tuple(inputs) if isinstance(inputs, list) else inputs), targets
+
+
+def _require_dataset(name: str, thing: Any) -> None:
+    indexed = hasattr(thing, "__getitem__") and hasattr(thing, "__len__")
+    if not indexed or isinstance(thing, IterableDataset | Mapping | str | bytes | tuple | Tensor):
+        raise InputError(
+            f"{name} must be a map-style torch Dataset, with __len__ and __getitem__, not "
+            f"{_kind(thing)}. For a DataLoader, give its .dataset; for tensors, a TensorDataset."
+        )
+    if not len(thing):
+        raise InputError(f"{name} is an empty {type(thing).__name__}.")
+
+
+def _kind(thing: Any) -> str:
+    length = f" of {len(thing)}" if isinstance(thing, tuple | list) else ""
+    return f"a {type(thing).__name__}{length}"
+
+
+@contextlib.contextmanager
+def _borrowed_generators() -> Iterator[Callable[[int], None]]:
+    """Gives a function that seeds the global generators, and puts them back as they were."""
+
+    def reseed(seed: int) -> None:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would reach the GPUs too
+
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield reseed
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _stack(items: list[Any]) -> Batch:
+    """An item's last part is its target."""
+    if not isinstance(items[0], tuple | list) or len(items[0]) < 2:
+        raise InputError(
+            f"a Dataset's item must be (inputs, target), not {_kind(items[0])}. For other items, "
+            "give workbench.data.Datasets a `collate`."
+        )
+    try:
+        *inputs, targets = default_collate(tree_map(_as_tensor, items))
+    except (RuntimeError, TypeError, KeyError) as error:
+        raise InputError(
+            f"the Dataset's items do not stack into a batch: {error}. Return tensors of one shape, "
+            "or give workbench.data.Datasets a `collate`."
+        ) from None
+    return (inputs[0] if len(inputs) == 1 else inputs), targets
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """Python's and NumPy's numbers get the types that torch's layers and losses take."""
+    if isinstance(value, Tensor):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiub" or not isinstance(
+        value, np.ndarray | np.generic | int | float
+    ):
+        raise TypeError(f"one holds {_kind(value)}, which is not a tensor or a number")
+    dtype = {"f": np.float32, "b": np.bool_}.get(array.dtype.kind, np.int64)
+    return torch.from_numpy(array.astype(dtype))
+
+
+def _same(first: Batch, second: Batch) -> bool:
+    pairs = zip(tree_leaves(first), tree_leaves(second), strict=False)
+    return all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs if torch.is_tensor(a))
+
+
+def _sizes(dataset: Any, inputs: Any) -> dict[str, int]:
+    """inputs: a batch of one."""
+    sizes = {}
+    if isinstance(inputs, Tensor) and inputs.is_floating_point():
+        sizes["in_features"] = inputs.numel()
+        if inputs.ndim == 4:
+            sizes["channels"] = inputs.shape[1]
+    if isinstance(names := getattr(dataset, "classes", None), list | tuple):
+        sizes["classes"] = len(names)
+    elif isinstance(dataset, TensorDataset) and not dataset.tensors[-1].is_floating_point():
+        sizes["classes"] = int(dataset.tensors[-1].max()) + 1
+    return sizes
