@@ -1,5 +1,5 @@
-"""The tasks, for `_target_` in a config."""
+"""The tasks, for `_target_` in a config. docs/extending.md shows how to write one."""
 
-from workbench.training.tasks import Classification, NextToken
+from workbench.training.tasks import Classification, NextToken, Regression, Task, predict
 
-__all__ = ["Classification", "NextToken"]
+__all__ = ["Classification", "NextToken", "Regression", "Task", "predict"]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from workbench._build import build, build_part, not_a_group
 from workbench._errors import InputError, about, require_type
+from workbench.data._dataset import as_source
 from workbench.data._source import Batch, Source, Split
 from workbench.patterns import Channel
 from workbench.sparsity import methods, refusals
@@ -15,10 +16,11 @@ from workbench.sparsity.shrink import excluded_weights, shrink
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
 from workbench.surgery.reindex import check_optimizers
+from workbench.training.evaluation import evaluate
 from workbench.training.hardware import Hardware
 from workbench.training.learner import Learner
 from workbench.training.settings import Settings
-from workbench.training.tasks import Classification
+from workbench.training.tasks import make_task
 
 
 class Experiment:
@@ -36,10 +38,9 @@ class Experiment:
             method = build("method", settings.method, may_be_function=True)
         self.method = methods.make_method(method)
         self.lr_factor: Callable[[int, int], float] = build("lr_schedule", settings.lr_schedule)
-        self.task: Classification = build("task", settings.task)
-        require_type("task", self.task, Classification, "one of workbench.tasks")
-        self.data: Source = build("data", settings.data)
-        if self.task.name != self.data.task:
+        self.task = make_task(build("task", settings.task, may_be_function=True))
+        self.data: Source = as_source(build("data", settings.data), seed=settings.seed)
+        if None not in (self.task.name, self.data.task) and self.task.name != self.data.task:
             raise InputError(
                 f"task {self.task.name!r} does not suit {type(self.data).__name__}. "
                 f"Use task={self.data.task}."
@@ -149,7 +150,7 @@ class Experiment:
     def _try_batch(self, model: nn.Module) -> None:
         try:
             with self.hardware.autocast():
-                self.task._evaluate(model, self.hardware.feed([self.data.training_batch(0, 2, 0)]))
+                evaluate(self.task, model, self.hardware.feed([self.data.training_batch(0, 2, 0)]))
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise InputError(
                 f"model {type(model).__name__} cannot take a batch of "

@@ -1,7 +1,7 @@
 """One run from start to end: build, claim a directory, train, and close it whatever happens."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from workbench.tracking.directory import RunDirectory, claim, require_free
 from workbench.tracking.run import Run
 from workbench.tracking.wandb_mirror import WandbMirror
 from workbench.training.closing_table import closing_table
-from workbench.training.config import compose_job, expand, parse_request
+from workbench.training.config import Request, compose_job, expand, parse_request
 from workbench.training.describe import describe
 from workbench.training.experiment import Experiment
 from workbench.training.hardware import choose_hardware
@@ -75,6 +75,10 @@ def launch(
     run = Run(path)
     print(closing_table(run, mirror.describe()), flush=True)
     return run
+
+
+def resolve(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
+    return compose_job(request, overrides)
 
 
 def check(config: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from workbench.data._source import Batch
 from workbench.training.hardware import Hardware
-from workbench.training.tasks import Classification
+from workbench.training.tasks import Task
 
 
 class Learner:
@@ -14,7 +14,7 @@ class Learner:
         self,
         model: nn.Module,
         optimizer: Optimizer,
-        task: Classification,
+        task: Task,
         clip_norm: float | None,
         hardware: Hardware,
     ) -> None:
@@ -22,7 +22,7 @@ class Learner:
         self.clip_norm, self.hardware = clip_norm, hardware
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
 
-    def backward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def backward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """Leaves the true gradient in place, and returns the loss and the accuracy."""
         self.optimizer.zero_grad()
         with self.hardware.autocast():

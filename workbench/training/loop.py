@@ -18,6 +18,7 @@ from workbench.tracking.directory import RunDirectory
 from workbench.tracking.wandb_mirror import WandbMirror
 from workbench.training import divergence
 from workbench.training.dense_comparison import speed_against_dense
+from workbench.training.evaluation import evaluate
 from workbench.training.experiment import Experiment
 from workbench.training.shrinking import shrink_and_measure
 
@@ -28,7 +29,7 @@ class _Step:
 
     number: int
     loss: Tensor
-    accuracy: Tensor
+    others: dict[str, Tensor]
     began: Any
     ended: Any
 
@@ -120,10 +121,13 @@ def _training_metrics(
     experiment: Experiment, recent: list[_Step], batch: Batch
 ) -> dict[str, float]:
     seconds = statistics.fmean(experiment.hardware.seconds(s.began, s.ended) for s in recent)
-    units = experiment.task._units(batch)
+    units = experiment.task.units(batch)
     return {
         "train/loss": statistics.fmean(_read(step.loss for step in recent)),
-        "train/accuracy": statistics.fmean(_read(step.accuracy for step in recent)),
+        **{
+            f"train/{k}": statistics.fmean(_read(s.others[k] for s in recent))
+            for k in recent[0].others
+        },
         "train/lr": float(experiment.learner.optimizer.param_groups[0]["lr"]),
         "speed/step_ms": 1000 * seconds,
         **{f"speed/{unit}_per_s": count / seconds for unit, count in units.items()},
@@ -144,7 +148,7 @@ def _divergence(experiment: Experiment, batch: Batch, step: int) -> TrainingErro
 
 def _evaluate(experiment: Experiment, split: Split, step: int) -> dict[str, float]:
     with experiment.hardware.autocast():
-        metrics = experiment.task._evaluate(experiment.learner.model, experiment.batches(split))
+        metrics = evaluate(experiment.task, experiment.learner.model, experiment.batches(split))
     if not math.isfinite(metrics["loss"]):
         raise _divergence(experiment, next(experiment.batches(split)), step)
     return {f"{split}/{name}": value for name, value in metrics.items()}

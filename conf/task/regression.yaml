@@ -1,0 +1,2 @@
+_target_: workbench.tasks.Regression
+loss: mse
