@@ -19,10 +19,10 @@ from workbench.training.config import (
     expand,
     for_hydra,
     parse_request,
-    plain,
     reworded,
 )
 from workbench.training.launch import check, launch
+from workbench.training.yaml_values import plain
 
 # With these Hydra prints something and runs nothing.
 _INFORMATIVE = (

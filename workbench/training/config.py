@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import importlib
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +13,20 @@ from typing import Any
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from workbench import _paths
 from workbench._errors import InputError, unknown
+from workbench.training.yaml_files import choices, group_folder, read_as_saved
+from workbench.training.yaml_values import plain
 
-_TEXT_KEYS = ("name", "out", "data.root", "wandb.project", "wandb.entity", "wandb.group")
+_LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,12 @@ class Request:
     @property
     def folders(self) -> list[Path]:
         return [self.primary, *([Path(self.config_dir).absolute()] if self.config_dir else [])]
+
+    @property
+    def code_folders(self) -> list[Path]:
+        """Where a `_target_` is looked for: in and beside the user's config folders, and here."""
+        own = [Path(folder).resolve() for folder in (self.config_dir, self.config_path) if folder]
+        return [*own, *(folder.parent for folder in own), Path.cwd()]
 
 
 def parse_request(words: Sequence[str]) -> Request:
@@ -79,41 +90,27 @@ def expand(request: Request) -> list[list[str]]:
             raise InputError("the run directory is set by out=..., not by hydra.run.dir.")
     if not request.multirun:
         return [request.overrides]
-    with reworded(request, request.overrides):
-        return BasicSweeper.split_arguments(parsed, None)[0]
+    with reworded(request, request.overrides), _own_hydra(request):
+        parser = OverridesParser.create(GlobalHydra.instance().config_loader())  # for glob(*)
+        return BasicSweeper.split_arguments(parser.parse_overrides(request.overrides), None)[0]
 
 
 def compose_job(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
-    search = [f'hydra.searchpath=["file://{folder}"]' for folder in request.folders[1:]]
-    with reworded(request, overrides), _own_hydra(request.primary):
-        return plain(compose(request.config_name, [*search, *for_hydra(overrides)]))
+    make_importable(request.code_folders)
+    with reworded(request, overrides), _own_hydra(request):
+        return plain(compose(request.config_name, for_hydra(overrides)))
 
 
-def plain(config: DictConfig) -> dict[str, Any]:
-    """Resolves everything, and undoes what YAML makes of text that looks like a number."""
-    for key in _TEXT_KEYS:
-        if type(number := OmegaConf.select(config, key)) is int:
-            OmegaConf.update(config, key, str(number))
-    if "pattern" in config:
-        config.pattern = _unsexagesimal(config.pattern)
-    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    if isinstance(layers := values.get("layers"), dict):
-        for glob, own in layers.items():
-            if isinstance(own, dict) and "pattern" in own:
-                own["pattern"] = _unsexagesimal(own["pattern"])
-            layers[glob] = _unsexagesimal(own)
-    return values
+def compose_with_hydra(request: Request, overrides: Sequence[str]) -> DictConfig:
+    """A config as it is written, with Hydra's own settings under `hydra`."""
+    with reworded(request, overrides), _own_hydra(request):
+        return compose(request.config_name, for_hydra(overrides), return_hydra_config=True)
 
 
-def _unsexagesimal(value: Any) -> Any:
-    """YAML reads an unquoted 2:4 as the base-60 number 124."""
-    if type(value) is not int or value < 60:
-        return value
-    digits: list[int] = []
-    while value >= 60 and len(digits) < 2:
-        value, digit = divmod(value, 60)
-        digits.append(digit)
-    return ":".join(map(str, [value, *reversed(digits)]))
+def make_importable(folders: Sequence[Path]) -> None:
+    """They go last on the path, so that a stray `random.py` cannot replace a real module."""
+    sys.path.extend(own for own in dict.fromkeys(map(str, folders)) if own not in sys.path)
+    importlib.invalidate_caches()
 
 
 def _parse(word: str) -> Override:
@@ -126,12 +123,20 @@ def _parse(word: str) -> Override:
 
 
 @contextlib.contextmanager
-def _own_hydra(folder: Path) -> Iterator[None]:
+def _own_hydra(request: Request) -> Iterator[None]:
     """Works inside a user's own Hydra application too, and leaves it as it was."""
     theirs = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
-        with initialize_config_dir(str(folder), version_base="1.3"):
+        with (
+            read_as_saved(request.folders),
+            initialize_config_dir(str(request.primary), "workbench", version_base="1.3"),
+        ):
+            loader: Any = GlobalHydra.instance().config_loader()
+            path = loader.get_search_path()
+            for folder in request.folders[1:]:
+                path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
+            loader.repository.initialize_sources(path)
             yield
     finally:
         GlobalHydra.instance().hydra = theirs
@@ -147,18 +152,24 @@ def reworded(request: Request, overrides: Sequence[str]) -> Iterator[None]:
 
 def _explain(error: Exception, request: Request, overrides: Sequence[str]) -> InputError:
     text = str(error)
+    if isinstance(error, InputError):
+        return error
     if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        files = [path for folder in request.folders for path in (folder / group).glob("*.yaml")]
-        kind = "experiment" if group == "exp" else group
-        return unknown(kind, name, sorted({path.stem for path in files}))
+        names = sorted({path.stem for path in choices(request.folders, group)})
+        if group == "hydra/launcher":
+            if name in _LAUNCHERS:
+                advice = 'In the checkout, run: pip install ".[sweeps]"'
+                return InputError(f"the launcher {name} is not installed. {advice}")
+            names += ["basic", *_LAUNCHERS]
+        return unknown("experiment" if group == "exp" else group, name, names)
     if match := re.match(r"Could not override '([^']+)'\.", text):
-        if any((folder / match[1]).is_dir() for folder in request.folders):
+        if any(group_folder(folder, match[1]) for folder in request.folders):
             return InputError(f"{match[1]} has no default to replace: write +{match[1]}=...")
         others = [word for word in overrides if word.partition("=")[0] != match[1]]
+        if match[1].startswith("hydra."):
+            return InputError(f"Hydra, with the launcher that is chosen, has no key {match[1]}.")
         return unknown("key", match[1], _nearby(match[1], compose_job(request, others)))
-    if isinstance(error, UnicodeError):
-        return InputError(f"a config file is not UTF-8 text ({text}). Save it as UTF-8.")
     lines = [line.strip() for line in f"{text}\n{error.__cause__ or ''}".splitlines()]
     wanted = (line for line in lines if line and not line.startswith(("object_type=", "provider=")))
     return InputError("the config cannot be read: " + " ".join(wanted))
