@@ -18,16 +18,18 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    causal = True  # for a pickle that does not say
+
+    def __init__(self, width: int, heads: int, causal: bool = True) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.causal = heads, causal
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
         q, k, v = (part.transpose(1, 2) for part in parts)
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -45,16 +47,34 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, activation: str) -> None:
+    def __init__(self, width: int, heads: int, activation: str, causal: bool = True) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width, bias=False)
-        self.attention = Attention(width, heads)
+        self.attention = Attention(width, heads, causal)
         self.mlp_norm = nn.LayerNorm(width, bias=False)
         self.mlp = FeedForward(width, activation)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
         return x + self.mlp(self.mlp_norm(x))
+
+
+def require_shape(width: int, depth: int, heads: int) -> None:
+    for name, size in (("width", width), ("depth", depth), ("heads", heads)):
+        require_int(name, size)
+    if width % heads:
+        nearest = max(1, round(width / heads)) * heads
+        raise InputError(
+            f"width must be a multiple of heads ({heads}), not {width}. Try {nearest}."
+        )
+
+
+def initialise(model: nn.Module, depth: int) -> None:
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            # What writes to the residual stream shrinks with depth, to keep its variance level.
+            residual = name.endswith(("out.weight", "down.weight"))
+            nn.init.normal_(weight, std=0.02 / math.sqrt(2 * depth if residual else 1))
 
 
 class GPT(nn.Module):
@@ -69,23 +89,13 @@ class GPT(nn.Module):
     ) -> None:
         super().__init__()
         require_choice("activation", activation, _ACTIVATIONS)
-        for name, size in (("width", width), ("depth", depth), ("heads", heads)):
-            require_int(name, size)
-        if width % heads:
-            nearest = max(1, round(width / heads)) * heads
-            raise InputError(
-                f"width must be a multiple of heads ({heads}), not {width}. Try {nearest}."
-            )
+        require_shape(width, depth, heads)
         self.tokens = nn.Embedding(vocab_size, width)
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads, activation) for _ in range(depth)))
         self.norm = nn.LayerNorm(width, bias=False)
         self.head = nn.Linear(width, vocab_size, bias=False)
-        for name, weight in self.named_parameters():
-            if weight.ndim == 2:
-                # What writes to the residual stream shrinks with depth, to keep its variance level.
-                residual = name.endswith(("out.weight", "down.weight"))
-                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * depth if residual else 1))
+        initialise(self, depth)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """tokens: (batch, length). Returns logits: (batch, length, vocab_size)."""

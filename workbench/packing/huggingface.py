@@ -10,7 +10,7 @@ from torch import nn
 
 
 def pretrained_parts(model: nn.Module) -> dict[str, Any]:
-    """The outermost ones, by name. The trainer wants logits, so a run's is inside a wrapper."""
+    """The outermost ones, by name. It may be the model itself, or lie inside a wrapper."""
     # Nobody has such a model without having loaded this module, which is slow to import.
     if (modeling := sys.modules.get("transformers.modeling_utils")) is None:
         return {}

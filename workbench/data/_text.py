@@ -1,0 +1,97 @@
+"""The user's own text files."""
+
+import codecs
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench._errors import InputError, require_int, require_number, require_type
+from workbench.data._listing import files_in
+from workbench.data._python_reference import python_reference
+from workbench.data._tokenizers import BYTES, pretrained_tokenizer
+from workbench.data._tokens import Tokens, tokenised
+from workbench.data._windows import Windows
+
+_Places = str | Path | Sequence[str | Path]
+_SUFFIXES = (".txt", ".md", ".rst")
+
+
+class TextFiles(Windows):
+    """`root`, `validation` and `test` are each a file, a folder or a list of them.
+
+    Where one of the last two is not given, it is the share `held_out` from the end of `root`. With
+    no `root` the text is Python's language reference, and with no `tokenizer` the tokens are bytes.
+    """
+
+    def __init__(
+        self,
+        root: _Places | None = None,
+        validation: _Places | None = None,
+        test: _Places | None = None,
+        tokenizer: str | None = None,
+        context: int = 128,
+        eval_windows: int | None = 256,
+        held_out: float = 0.05,
+        encoding: str | None = None,
+    ) -> None:
+        require_int("context", context)
+        require_number("held_out", held_out, 0, 1)
+        if eval_windows is not None:
+            require_int("eval_windows", eval_windows)
+        if encoding is not None:
+            _require_encoding(encoding)
+        places = {"root": python_reference() if root is None else root}
+        places |= {k: own for k, own in (("validation", validation), ("test", test)) if own}
+        files = _apart({key: _files(key, own) for key, own in places.items()})
+        coder = BYTES if tokenizer is None else pretrained_tokenizer(tokenizer)
+        text = {key: tokenised(own, coder, encoding) for key, own in files.items()}
+        if len({own.path for own in text.values()}) < len(text):
+            raise InputError("root, validation and test must not be copies of the same text.")
+        for key, own in text.items():
+            _require_a_window(f"{key} {places[key]}", own, context, held=0)
+        lacking = [key for key in ("test", "validation") if key not in text]
+        each = max(context + 1, round(len(text["root"]) * held_out))
+        _require_a_window(f"root {places['root']}", text["root"], context, each * len(lacking))
+        for key in lacking:
+            text["root"], text[key] = text["root"].split(each)
+        splits = {"train": text["root"], "eval": text["validation"], "test": text["test"]}
+        super().__init__(splits, coder.vocab_size, context, eval_windows)
+
+
+def _require_encoding(encoding: str) -> None:
+    try:
+        codecs.lookup(encoding)
+    except (LookupError, TypeError):
+        raise InputError(f"unknown encoding {encoding!r}. Try utf-8 or cp1252.") from None
+
+
+def _files(key: str, places: Any) -> list[Path]:
+    found = []
+    for place in places if isinstance(places, list | tuple) and places else [places]:
+        require_type(key, place, str | Path, "the path of a file or a folder, or a list of them")
+        path = Path(place).expanduser()
+        if not place or not path.exists():
+            raise InputError(f"{key} {str(place)!r} does not exist.")
+        own = files_in(path, _SUFFIXES) if path.is_dir() else [path]
+        if not own:
+            raise InputError(f"{key} {path} holds no file that ends in {', '.join(_SUFFIXES)}.")
+        found += own
+    return found
+
+
+def _apart(files: dict[str, list[Path]]) -> dict[str, list[Path]]:
+    """Validation and test files are not trained on, even if they lie in `root`."""
+    held = {file.resolve() for key, own in files.items() if key != "root" for file in own}
+    train = [file for file in files["root"] if file.resolve() not in held]
+    if not train or len(held) < sum(len(own) for key, own in files.items() if key != "root"):
+        raise InputError("root, validation and test must be different files.")
+    return {**files, "root": train}
+
+
+def _require_a_window(name: str, tokens: Tokens, context: int, held: int) -> None:
+    if len(tokens) - held <= context:
+        aside = f" beside the {held} that are held out" if held else ""
+        raise InputError(
+            f"{name} has {len(tokens)} tokens, and a context of {context} needs "
+            f"{context + 1}{aside}. Give more text, or lower data.context."
+        )

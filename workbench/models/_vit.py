@@ -1,0 +1,42 @@
+"""A vision transformer (Dosovitskiy et al. 2021) of the GPT's blocks, with mean pooling."""
+
+from torch import Tensor, nn
+
+from workbench._errors import InputError, require_int
+from workbench.models._gpt import Block, initialise, require_shape
+
+
+class ViT(nn.Module):
+    """`in_features` is the number of values in an image, and `patch` the side of a square."""
+
+    def __init__(
+        self,
+        in_features: int,
+        channels: int,
+        classes: int,
+        patch: int = 4,
+        width: int = 128,
+        depth: int = 4,
+        heads: int = 4,
+    ) -> None:
+        super().__init__()
+        require_int("patch", patch)
+        require_shape(width, depth, heads)
+        self.patch = patch
+        # A linear layer and not a convolution, so that N:M has a whole patch to group.
+        self.embed = nn.Linear(channels * patch**2, width)
+        self.positions = nn.Embedding(in_features // self.embed.in_features, width)
+        blocks = (Block(width, heads, "gelu", causal=False) for _ in range(depth))
+        self.blocks = nn.Sequential(*blocks)
+        self.norm = nn.LayerNorm(width, bias=False)
+        self.head = nn.Linear(width, classes)
+        initialise(self, depth)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x: (batch, channels, height, width). Returns logits: (batch, classes)."""
+        side = self.patch
+        if x.shape[2] % side or x.shape[3] % side:
+            raise InputError(f"patch {side} does not divide images of {x.shape[2]}x{x.shape[3]}.")
+        patches = nn.functional.pixel_unshuffle(x, side).flatten(2).transpose(1, 2)
+        x = self.blocks(self.embed(patches) + self.positions.weight)
+        return self.head(self.norm(x).mean(1))
