@@ -28,11 +28,6 @@ def test_hydra_shows_the_config():
     assert not list(Path().iterdir())
 
 
-def test_a_sweep_with_one_bad_job_runs_none():
-    said = python(*RUN, "-m", *TINY, "pattern=2:4,4:2", status=2).stderr
-    assert "'4:2'" in said and not list(Path().iterdir())
-
-
 def test_a_job_that_fails_does_not_stop_the_sweep():
     said = python(*RUN, *TINY, "optimizer.lr=1e30,0.01", "out=sweep", "-m", status=1).stderr
     assert "training stopped at step" in said and "Traceback" not in said

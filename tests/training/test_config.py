@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,8 @@ def test_an_experiment_of_ones_own_extends_a_shipped_one_and_is_stored_resolved(
         ("+model.widht=8", "Did you mean 'model.width'"),
         ("+exp=smok", "unknown experiment 'smok'. Did you mean 'smoke'"),
         ("method=srste", "Did you mean 'sr_ste'"),
+        ("Seed=1", "unknown key 'Seed'. Did you mean 'seed'"),
+        ("Method=ste", "unknown key 'Method'. Did you mean 'method'"),
         ("pattern=4:2", "Did you mean '2:4'"),
         ("pattern=2x4", "Did you mean '2:4'"),
         ("exclude=[haed]", "unknown layer 'haed'. Did you mean 'head'"),
@@ -113,12 +116,79 @@ def test_bad_input_is_refused_before_anything_is_written(override, message):
         ("# @package _global_\nmethod: ste\n", "override /method"),
         ("# @package _global_\nseed: [1\n", "mine.yaml.*line"),
         ("# @package _global_\nseed: 1\nseed: 2\n", "duplicate key"),
-        ("# @package _global_\nname: é\n".encode("latin-1"), "UTF-8"),
+        ("# @package _global_\nname: é\n".encode("latin-1"), "mine.yaml is not text in UTF-8"),
+        ("seed: 1\n".encode("utf-16-le"), "mine.yaml is not text in UTF-8"),
+        ("Sparsity: 0.5\n", "unknown key 'Sparsity'. Did you mean 'sparsity'"),
     ],
 )
 def test_a_bad_experiment_file(text, message):
     with pytest.raises(wb.InputError, match=message):
         wb.train(*experiment(text))
+
+
+CLEAN = "# @package _global_\nname: é\npattern: unstructured\nsparsity: 0.999\n"
+
+
+def composed(*words):
+    Path("mine").mkdir(exist_ok=True)
+    request = parse_request(["--config-dir", "mine", *words])
+    return compose_job(request, request.overrides)
+
+
+def save(name, content):
+    Path("mine", name).parent.mkdir(parents=True, exist_ok=True)
+    Path("mine", name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "word"),
+    [
+        ("optimizer/own.yaml", CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), "own"),
+        ("optimizer/own.yaml", CLEAN.replace("\n", "\r\n").encode("utf-16"), "own"),
+        ("optimizer/own.yaml", ("\ufeff" + CLEAN).encode("utf-16-be"), "own"),
+        ("optimizer/own.yml", CLEAN, "own"),
+        ("optimizer/own.yml", CLEAN, "own.yml"),
+        ("Optimizer/Own.YAML", CLEAN, "OWN"),
+        ("optimizer/own.yaml", CLEAN.replace("0.999", "99.9%"), "own"),
+        ("optimizer/own.yaml", CLEAN.replace("0.999", "99.9 %"), "own"),
+    ],
+)
+def test_a_file_as_people_save_it(name, content, word):
+    save(name, content)
+    config = composed(f"optimizer={word}")
+    assert (config["name"], config["pattern"], config["sparsity"]) == ("é", "unstructured", 0.999)
+
+
+def test_the_command_line_as_people_type_it():
+    typed = composed("+exp=Smoke.yml", "method=RigL", "sparsity=90%", "trainer.eval_every=100%")
+    clean = composed("+exp=smoke", "method=rigl", "sparsity=0.9", "trainer.eval_every=1.0")
+    assert repr(typed) == repr(clean)
+
+
+def test_a_percentage_stays_text_where_text_may_be_meant():
+    config = composed("name=90%", "data._target_=mine.Data", "+data.split=10%")
+    assert (config["name"], config["data"]["split"]) == ("90%", "10%")
+
+
+def test_files_whose_names_are_alike():
+    save("exp/Smoke.yaml", "seed: 7")
+    assert [composed(f"+exp={name}")["seed"] for name in ("Smoke", "smoke")] == [7, 0]
+    save("exp/Smoke.yml", "seed: 8")
+    with pytest.raises(wb.InputError, match="may mean .*Smoke.yaml or .*Smoke.yml"):
+        composed("+exp=Smoke")
+    save("exp/smoke.yaml", "seed: 9")
+    with pytest.warns(UserWarning, match="mine/exp/smoke.yaml is not read"):
+        composed("+exp=smoke")
+
+
+@pytest.mark.parametrize("folder", ["project/conf", "project", "."])
+def test_a_target_lies_in_or_beside_the_config_folder(folder, monkeypatch):
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path not in ("", ".")])
+    Path("project/conf").mkdir(parents=True)
+    module = f"optimizer_{len(folder)}"
+    Path(folder, f"{module}.py").write_text("from torch.optim import AdamW as Own")
+    run = wb.train("--config-dir", "project/conf", *TINY, f"optimizer._target_={module}.Own")
+    assert run.status == "finished"
 
 
 def test_it_works_inside_another_hydra_application():

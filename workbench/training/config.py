@@ -86,13 +86,18 @@ def expand(request: Request) -> list[list[str]]:
                 f"{override.input_line} gives several values. To run each, use "
                 "`python -m workbench.run -m ...`; for a list, write [a,b]."
             )
+        if override.is_sweep_override() and override.is_hydra_override():
+            raise InputError(f"{override.input_line}: Hydra's own settings cannot be swept.")
         if override.key_or_group == "hydra.run.dir":
             raise InputError("the run directory is set by out=..., not by hydra.run.dir.")
     if not request.multirun:
         return [request.overrides]
     with reworded(request, request.overrides), _own_hydra(request):
         parser = OverridesParser.create(GlobalHydra.instance().config_loader())  # for glob(*)
-        return BasicSweeper.split_arguments(parser.parse_overrides(request.overrides), None)[0]
+        jobs = BasicSweeper.split_arguments(parser.parse_overrides(request.overrides), None)[0]
+    if not jobs:
+        raise InputError(f"there are no jobs: one of {' '.join(request.overrides)} has no values.")
+    return jobs
 
 
 def compose_job(request: Request, overrides: Sequence[str]) -> dict[str, Any]:

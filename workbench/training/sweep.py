@@ -1,0 +1,157 @@
+"""`-m`: checks every job, launches those that have not finished, and sums up over seeds."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from workbench._errors import InputError, TrainingError, about
+from workbench.training import sweep_table
+from workbench.training.config import Request, compose_with_hydra, expand
+from workbench.training.launch import check, resolve
+from workbench.training.settings import read_settings
+from workbench.training.sweep_jobs import HIDDEN, Job, digest, place, reserve
+from workbench.training.sweep_launchers import Errors, Launcher
+
+# The run directory holds all of a run, so Hydra is to make no folders or logs of its own.
+_QUIET = (
+    "hydra.output_subdir=null",
+    "hydra.sweep.subdir=.",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+)
+
+
+def asks_for_a_sweep(request: Request) -> bool:
+    """By `-m`, or by `hydra.mode: MULTIRUN` in a file."""
+    return request.multirun or _with_hydra(request).hydra.mode is RunMode.MULTIRUN
+
+
+def run_sweep(request: Request) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise InputError("a sweep cannot run under torchrun. Start one torchrun for each job.")
+    config = _with_hydra(request)
+    launcher = Launcher(config, request.code_folders)
+    overrides = _overrides_of_jobs(request, config.hydra.sweeper)
+    configs = [resolve(request, own) for own in overrides]
+    # Were values added, a lone job's `out` would be shared, unless it depends on them.
+    one_out = len(configs) == 1 and not OmegaConf.is_interpolation(config, "out")
+    plan = configs, _differences(overrides), one_out
+    for job in place(*plan):
+        if job.run is None:
+            _check(job, launcher.remote)
+    with _writing():
+        while not reserve(jobs := place(*plan)):
+            pass
+    jobs = _distinct(jobs)
+    pending = _unfinished(jobs)
+    logs = jobs[0].path.parent / HIDDEN / jobs[0].sweep
+    errors: Errors = {}
+    try:
+        errors = launcher.launch(pending, logs) if pending else {}
+    except KeyboardInterrupt:
+        print("\nTo go on with the sweep, run the same command again.", flush=True)
+        raise
+    _sum_up(jobs, logs)
+    if failed := [job for job in pending if not job.finished]:
+        lines = (f"\n  {job}: {errors.get(job.number) or 'it did not finish'}" for job in failed)
+        raise TrainingError(
+            f"{len(failed)} of the sweep's {len(jobs)} jobs failed. "
+            f"The same command tries them again.{''.join(lines)}"
+        )
+
+
+def _with_hydra(request: Request) -> DictConfig:
+    """The first job's config, which holds Hydra's settings for them all."""
+    words = expand(dataclasses.replace(request, multirun=True))[0]
+    if any(_key(word) == "resume" for word in words):  # the others are for the stored config
+        words = [word for word in words if _for_launcher(word)]
+    return compose_with_hydra(request, [*_QUIET, *words])
+
+
+def _overrides_of_jobs(request: Request, sweeper: DictConfig) -> list[list[str]]:
+    if not sweeper._target_.endswith(".BasicSweeper"):
+        raise InputError(
+            f"only Hydra's basic sweeper is supported, not {sweeper._target_}. "
+            "For a search, use a W&B Sweep: see docs/sweeps.md."
+        )
+    words = [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
+    words += [word for word in request.overrides if not _for_launcher(word)]
+    return expand(dataclasses.replace(request, overrides=words, multirun=True))
+
+
+def _key(word: str) -> str:
+    return word.partition("=")[0].lstrip("+")
+
+
+def _value(word: str) -> str:
+    """As it was typed, without the backslashes that Hydra adds."""
+    return re.sub(r"\\(.)", r"\1", word.partition("=")[2])
+
+
+def _for_launcher(word: str) -> bool:
+    return _key(word).startswith(("hydra.", "hydra/")) and _key(word) != "hydra.searchpath"
+
+
+def _differences(overrides: Sequence[Sequence[str]]) -> list[dict[str, str]]:
+    """Of each job's overrides, those that not all jobs share."""
+    common = set.intersection(*map(set, overrides))
+    return [{_key(w): _value(w) for w in own if w not in common} for own in overrides]
+
+
+def _check(job: Job, remote: bool) -> None:
+    """Refused input stops the sweep. Any other error comes again, as that one job's failure."""
+    try:
+        with about(str(job)):
+            (read_settings if remote else check)(job.to_launch)
+    except InputError:
+        raise
+    except Exception:
+        return
+
+
+def _distinct(jobs: Sequence[Job]) -> list[Job]:
+    by_path: dict[Path, Job] = {}
+    for job in jobs:
+        if (first := by_path.setdefault(job.path, job)) is not job:
+            if digest(first.config) != digest(job.config):
+                raise InputError(f"{first} and {job} would both write to {job.path}.")
+            print(f"{job}: left out, since it is the same run as {first}")
+    return list(by_path.values())
+
+
+def _unfinished(jobs: Sequence[Job]) -> list[Job]:
+    pending = []
+    for job in jobs:
+        if job.finished:
+            print(f"{job}: skipped, since it has finished in {job.path}")
+        else:
+            pending.append(job)
+    if len(pending) < len(jobs):
+        print("To run one afresh, delete its folder. To run all afresh, give a new out=FOLDER.")
+    return pending
+
+
+def _sum_up(jobs: Sequence[Job], logs: Path) -> None:
+    rows, folder = sweep_table.over_seeds(jobs), jobs[0].path.parent
+    print(f"\n{jobs[0].sweep}: mean ± standard deviation over seeds\n{sweep_table.as_text(rows)}")
+    outs = {job.config.get("out") for job in jobs}
+    own = all(out is not None and Path(out).expanduser().absolute() == folder for out in outs)
+    path = (folder if own else logs) / "sweep.csv"
+    with _writing():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sweep_table.write_csv(rows, path)
+    print(f"The table is in {path}", flush=True)
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write to the sweep's folder ({error}).") from None
