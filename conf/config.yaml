@@ -22,6 +22,10 @@ memory_budget: null
 serialization: null
 seed: 0
 out: null
+resume: null
+init_from: null
+init_with: weights
+callbacks: null
 
 shrink:
   at: null
@@ -32,18 +36,25 @@ shrink:
 
 trainer:
   steps: 500
+  schedule_steps: null
   batch_size: 16
+  accumulate: 1
   clip_norm: null
   calibration_batches: 8
   device: auto
   precision: auto
+  activation_checkpointing: false
+  compile: false
+  parallel: ddp
   threads: null
   log_every: 0.02
   eval_every: 0.2
+  eval_before: false
   snapshot_every: 0.1
   snapshots_kept: 100
   snapshot_megabytes: 500
   checkpoint_every: 0.25
+  checkpoints_kept: 2
   compare_dense: true
   progress: true
 

@@ -21,6 +21,7 @@ from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
 
 if TYPE_CHECKING:
+    from workbench import callbacks, tasks
     from workbench.packing.export import export_model
     from workbench.packing.load import load_packed
     from workbench.packing.save import save_packed
@@ -48,6 +49,7 @@ _LAZY = {
     "playground": "workbench.views.playground",
     "sensitivity": "workbench.views.sensitivity",
 }
+_LAZY_MODULES = ("callbacks", "tasks")
 
 __all__ = [
     "BackendError",
@@ -59,6 +61,7 @@ __all__ = [
     "WorkbenchWarning",
     "__version__",
     "add_supported_layer",
+    "callbacks",
     "check_mask",
     "compare",
     "explore",
@@ -78,11 +81,14 @@ __all__ = [
     "shrink",
     "shrink_report",
     "sparsify",
+    "tasks",
     "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"workbench.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
     if not _LAZY[name].startswith("workbench.views"):

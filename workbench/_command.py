@@ -1,5 +1,6 @@
 """How every command ends: a plain message and an exit status, with no traceback for bad input."""
 
+import os
 import signal
 import sys
 import warnings
@@ -15,7 +16,7 @@ class _Terminated(KeyboardInterrupt):
     """A job scheduler's SIGTERM closes a run just as Ctrl-C does."""
 
 
-def _terminate(number: int, frame: object) -> NoReturn:
+def terminate(number: int, frame: object) -> NoReturn:
     raise _Terminated
 
 
@@ -27,13 +28,14 @@ def run_and_exit(command: Callable[[Sequence[str]], None]) -> NoReturn:
         return f"warning: {message}\n" if ours else usual(message, category, *rest)
 
     warnings.formatwarning = brief  # type: ignore[assignment]
-    signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGTERM, terminate)
     try:
         command(sys.argv[1:])
     except WorkbenchError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(_REFUSED if isinstance(error, InputError) else _FAILED)
     except KeyboardInterrupt as stop:
-        print("interrupted", file=sys.stderr)
+        if os.environ.get("RANK", "0") == "0":
+            print("interrupted", file=sys.stderr)
         sys.exit(_SIGNALLED + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
     sys.exit(0)

@@ -71,7 +71,8 @@ def defer(layers: Sequence[Layer], optimizers: Sequence[Optimizer]) -> list[Remo
         step = max(layer.step for layer in layers)
         if permuted or any(layer.begun for layer in layers):
             return
-        if layers[0].context.timeline.share(step + 1):
+        timeline = layers[0].context.timeline
+        if timeline.share(step + 1) and not timeline.share(step):
             with Edits() as edits:
                 permute(layers, [own for ref in references if (own := ref())], edits)
                 edits.commit()

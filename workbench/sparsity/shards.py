@@ -3,10 +3,15 @@
 In a single process, all of it is the identity.
 """
 
+import contextlib
+import contextvars
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, distributed
+
+_on_host = contextvars.ContextVar("on_host", default=False)
 
 
 def _dtensors() -> Any:
@@ -30,15 +35,32 @@ def gather(part: Tensor, like: Any) -> Tensor:
     split = _dtensors().DTensor.from_local(
         part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
-    return split.full_tensor()
+    return split.full_tensor().cpu() if _on_host.get() else split.full_tensor()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return gather(local(tensor), tensor)
+
+
+@contextlib.contextmanager
+def gathering_on_host() -> Iterator[None]:
+    """For gathering every layer of a model that no one device could hold."""
+    token = _on_host.set(True)
+    try:
+        yield
+    finally:
+        _on_host.reset(token)
 
 
 def split(whole: Tensor, like: Any) -> Tensor:
     """This rank's part of a tensor that every rank holds whole."""
-    if not is_sharded(like):
-        return whole
+    return local(distributed_like(whole, like)) if is_sharded(like) else whole
+
+
+def distributed_like(whole: Tensor, like: Any) -> Tensor:
+    """The same, as a sharded tensor."""
     distribute = _dtensors().distribute_tensor
-    return local(distribute(whole, like.device_mesh, like.placements, src_data_rank=None))
+    return distribute(whole, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def averaged(gradient: Tensor, like: Any) -> Tensor:

@@ -1,5 +1,7 @@
 """Writes a run directory. docs/runs.md describes the format."""
 
+import contextlib
+import functools
 import itertools
 import json
 import re
@@ -9,21 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from omegaconf import OmegaConf
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from workbench._errors import InputError
-from workbench._files import open_atomically, write_atomically
+from workbench._files import write_atomically
+from workbench.sparsity import shards
 from workbench.sparsity.sparsifier import Sparsifier
+from workbench.tracking import checkpoints, history
 from workbench.tracking.environment import describe_environment
 from workbench.tracking.matrices import orientations
-from workbench.tracking.run import FORMAT
+from workbench.tracking.run import FORMAT, Run
 from workbench.tracking.snapshots import step_file, steps_in, thin, write_snapshot, write_weights
 
 DEFAULT_PARENT = "runs"
-_CHECKPOINTS_KEPT = 2
+_AT_THE_END = ("test/", "speed/vs_dense")
 
 
 def require_free(out: str) -> None:
@@ -35,7 +37,8 @@ def require_free(out: str) -> None:
 def _taken(out: str) -> InputError:
     return InputError(
         f"out: {out} already exists and is not an empty folder, and a run never overwrites "
-        "anything. Choose another, or set out=null for a fresh name."
+        "anything. Choose another, or set out=null for a fresh name. To continue a run, use "
+        "resume=."
     )
 
 
@@ -72,41 +75,89 @@ def _try_claim(path: Path) -> bool:
 
 
 class RunDirectory:
-    def __init__(self, path: Path, config: dict[str, Any], hardware: Mapping[str, str]) -> None:
-        self.path = path
+    """Starts a run's files, or opens them again. With several ranks, only one `writes`."""
+
+    def __init__(
+        self, path: Path, config: dict[str, Any], hardware: Mapping[str, Any], writes: bool = True
+    ) -> None:
+        self.path, self._writes = path, writes
+        self._rows = path / "metrics.jsonl"
         self.summary: dict[str, Any] = {
             "format": FORMAT,
             "status": "running",
             "step": 0,
             "metrics": {},
             "layers": {},
-            "environment": {**describe_environment(), **hardware},
         }
-        for folder in ("masks", "weights", "checkpoints"):
-            (path / folder).mkdir()
+        if not writes:
+            return
+        for draft in [*path.glob(".*.tmp"), *path.glob("*/.*.tmp")]:  # of a process that was killed
+            draft.unlink()
+        if (path / "summary.json").exists():
+            self.summary |= Run(path).summary
+            self.summary.pop("error", None)
         write_atomically(path / "config.yaml", OmegaConf.to_yaml(config).encode())
-        self.update()
+        for folder in ("masks", "weights", "checkpoints"):
+            (path / folder).mkdir(exist_ok=True)
+        self._rows.touch()
+        self.update(status="running", environment={**describe_environment(), **hardware})
 
     def update(self, **fields: Any) -> None:
         self.summary.update(fields)
-        write_atomically(self.path / "summary.json", json.dumps(self.summary, indent=1).encode())
+        if self._writes:
+            content = json.dumps(self.summary, indent=1).encode()
+            write_atomically(self.path / "summary.json", content)
+
+    def close(self, status: str, **fields: Any) -> None:
+        """On a full disk, the error that stopped the run is the one to tell."""
+        with contextlib.suppress(OSError):
+            self.update(status=status, **fields)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
-        # A histogram is logged whole, without its empty bins.
-        earlier = {key: v for key, v in self.summary["metrics"].items() if "/groups/" not in key}
-        self.update(step=step, metrics={**earlier, **metrics})
+        if self._writes:
+            with self._rows.open("a") as file:
+                file.write(json.dumps({"step": step, **metrics}) + "\n")
+        self.update(step=step, metrics=_latest(self.summary["metrics"], metrics))
+
+    def last_logged(self) -> int:
+        """The step of the last row, or -1."""
+        rows = history.read_rows(self._rows) if self._writes else []
+        return int(rows[-1]["step"]) if rows else -1
+
+    def rewind(self, step: int, with_its_row: bool = True) -> dict[str, float]:
+        """Forgets what came after `step`, and what the end of a run adds. Returns that step's
+        metrics, if it was logged. At -1, nothing is left."""
+        if not self._writes:
+            return {}
+        rows = {
+            row["step"]: {
+                k: v for k, v in row.items() if k != "step" and not k.startswith(_AT_THE_END)
+            }
+            for row in history.read_rows(self._rows)
+            if row["step"] <= step
+        }
+        own = rows.get(step, {}) if with_its_row else rows.pop(step, {})
+        lines = (json.dumps({"step": number, **row}) + "\n" for number, row in rows.items())
+        write_atomically(self._rows, "".join(lines).encode())
+        for folder in (self.path / "masks", self.path / "weights"):
+            _keep_only(folder, [number for number in steps_in(folder) if number <= step])
+        checkpoints.set_aside_after(self.path, step)
+        (self.path / "model.safetensors").unlink(missing_ok=True)
+        if reports := self.summary.get("shrink_reports"):
+            self.summary["shrink_reports"] = {k: v for k, v in reports.items() if int(k) <= step}
+        self.update(step=max(0, step), metrics=functools.reduce(_latest, rows.values(), {}))
+        return own
 
     def save_snapshot(
         self, step: int, sparsifier: Sparsifier, most: int, most_bytes: float
     ) -> None:
         """Masks come first: they may take half of the bytes, and the weights get what is left."""
-        masks, mask_folder, weight_folder = (
-            sparsifier.masks(),
-            self.path / "masks",
-            self.path / "weights",
-        )
+        together = any(shards.is_sharded(x.parameter) for x in sparsifier._layers.values())
+        with shards.gathering_on_host():
+            masks, latent = sparsifier.masks(), sparsifier.latent() if together else None
+        if not self._writes:
+            return
+        mask_folder, weight_folder = self.path / "masks", self.path / "weights"
         file = step_file(mask_folder, step, ".safetensors")
         write_snapshot(file, masks, orientations(sparsifier))
         size = file.stat().st_size
@@ -116,24 +167,26 @@ class RunDirectory:
         steps = thin(steps_in(mask_folder), with_masks)
         _keep_only(mask_folder, steps)
         if with_weights > 0:
-            write_weights(step_file(weight_folder, step, ".safetensors"), sparsifier.latent())
+            write_weights(
+                step_file(weight_folder, step, ".safetensors"), latent or sparsifier.latent()
+            )
             _keep_only(
                 weight_folder, thin(sorted({*steps} & {*steps_in(weight_folder)}), with_weights)
             )
 
-    def save_checkpoint(self, step: int, state: Mapping[str, Any]) -> None:
-        with open_atomically(step_file(self.path / "checkpoints", step, ".pt")) as file:
-            portable = tree_map_only(Tensor, Tensor.cpu, state)
-            torch.save({"format": FORMAT, "step": step, **portable}, file)
-        for old in sorted(self.path.glob("checkpoints/step-*.pt"))[:-_CHECKPOINTS_KEPT]:
-            old.unlink()
-
     def save_model(self, state: Mapping[str, Tensor]) -> None:
+        if not self._writes:
+            return
         # Copied, because safetensors refuses tied weights and we keep every key.
         tensors = {k: t.to("cpu", copy=True).contiguous() for k, t in state.items()}
         # One key only: safetensors writes several in any order, and equal runs should hash alike.
         content = safetensors.torch.save(tensors, {"format": "pt"})
         write_atomically(self.path / "model.safetensors", content)
+
+
+def _latest(earlier: dict[str, float], row: Mapping[str, float]) -> dict[str, float]:
+    """A histogram is logged whole, without its empty bins."""
+    return {**{key: own for key, own in earlier.items() if "/groups/" not in key}, **row}
 
 
 def _keep_only(folder: Path, steps: list[int]) -> None:

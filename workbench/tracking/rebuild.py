@@ -1,6 +1,5 @@
 """A run's model, made again from its files."""
 
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,17 @@ from torch import Tensor, nn
 from workbench._build import build
 from workbench._errors import InputError
 from workbench.surgery.resize import plan_resize
+from workbench.tracking import checkpoints
 
 
 def rebuilt(
-    path: Path, config: Mapping[str, Any], summary: Mapping[str, Any], into: nn.Module | None
+    path: Path,
+    config: Mapping[str, Any],
+    summary: Mapping[str, Any],
+    into: nn.Module | None,
+    step: int | None = None,
 ) -> nn.Module:
-    state, structure = _weights(path, summary)
+    state, structure = _weights(path, summary, step)
     if into is None:
         node = config["model"]
         if "_target_" not in node:
@@ -28,31 +32,37 @@ def rebuilt(
             )
         with torch.random.fork_rng(devices=[]):
             into = build("model", node, summary.get("sizes") or build("data", config["data"]).sizes)
-    resize = plan_resize(into, structure)
-    shapes = {key: tuple(value.shape) for key, value in state.items()}
-    if odd := sorted({key for key, _ in shapes.items() ^ resize.shapes.items()}):
-        raise InputError(f"the model and the run's weights differ in {', '.join(odd[:5])}.")
-    resize.apply()
-    into.load_state_dict(state)
+    load_weights(into, state, structure)
     return into.eval()
 
 
-def _weights(path: Path, summary: Mapping[str, Any]) -> tuple[dict[str, Tensor], Any]:
-    """The final ones, or those of the newest checkpoint if the run did not get that far. With them
-    comes the structure of the model at that time."""
-    final, checkpoints = path / "model.safetensors", sorted(path.glob("checkpoints/step-*.pt"))
-    if not (final.exists() or checkpoints):
-        raise InputError(f"{path} has no weights yet: it has not reached its first checkpoint.")
-    try:
-        if final.exists():
+def load_weights(model: nn.Module, state: Mapping[str, Tensor], structure: Any) -> None:
+    """Shrinks the model first, if the weights are those of a shrunk one."""
+    resize = plan_resize(model, structure)
+    shapes = {key: tuple(value.shape) for key, value in state.items() if hasattr(value, "shape")}
+    if odd := sorted({key for key, _ in shapes.items() ^ resize.shapes.items()}):
+        raise InputError(f"the model and the run's weights differ in {', '.join(odd[:5])}.")
+    resize.apply()
+    model.load_state_dict(state)
+
+
+def _weights(
+    path: Path, summary: Mapping[str, Any], step: int | None
+) -> tuple[dict[str, Tensor], Any]:
+    """By default the final ones, or those of the newest checkpoint if the run did not get that far.
+    With them comes the structure of the model at that time."""
+    final, saved = path / "model.safetensors", checkpoints.steps(path)
+    if final.exists() and step in (None, summary["step"]):
+        try:
             return safetensors.torch.load_file(final), summary.get("structure", {})
-        checkpoint = torch.load(checkpoints[-1], weights_only=True)
-        return checkpoint["model"], checkpoint.get("structure", {})
-    except (
-        OSError,
-        RuntimeError,
-        EOFError,
-        pickle.UnpicklingError,
-        safetensors.SafetensorError,
-    ) as error:
-        raise InputError(f"cannot read the weights of {path}: {error}.") from None
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"cannot read the weights of {path}: {error}.") from None
+    if step is not None and step not in saved:
+        raise InputError(
+            f"{path} has no checkpoint of step {step}, only of {saved}. "
+            "trainer.checkpoints_kept says how many a run keeps."
+        )
+    checkpoint = checkpoints.newest(path) if step is None else checkpoints.read(path, step)
+    if checkpoint is None:
+        raise InputError(f"{path} has no weights yet: it has not reached its first checkpoint.")
+    return checkpoint["model"], checkpoint.get("structure", {})

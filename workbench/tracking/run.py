@@ -64,10 +64,7 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        try:
-            return dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
-        except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-            raise InputError(f"{self.path} has no readable config.yaml ({error}).") from None
+        return read_config(self.path)
 
     @property
     def history(self) -> list[dict[str, float]]:
@@ -126,6 +123,13 @@ class Run:
             f"<details><summary>{len(layers)} layers</summary>"
             f"{html_table([('layer', *columns), *layers])}</details>"
         )
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load((path / "config.yaml").read_bytes()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} has no readable config.yaml ({error}).") from None
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

@@ -25,8 +25,8 @@ def step_file(folder: Path, step: int, suffix: str) -> Path:
     return folder / f"step-{step:08d}{suffix}"
 
 
-def steps_in(folder: Path) -> list[int]:
-    numbers = (path.stem[5:] for path in folder.glob("step-*.safetensors"))
+def steps_in(folder: Path, suffix: str = ".safetensors") -> list[int]:
+    numbers = (path.stem[5:] for path in folder.glob(f"step-*{suffix}"))
     return sorted(int(number) for number in numbers if number.isdecimal())
 
 

@@ -40,13 +40,27 @@ class WandbSettings:
 
 
 class WandbMirror:
-    """`status` says where the copy is, and what went wrong if anything did."""
+    """`status` says where the copy is, and what went wrong if anything did.
+
+    A resumed run gives its `earlier` status, and the most steps whose rows may be `repeated`.
+    """
 
     def __init__(
-        self, settings: WandbSettings, path: Path, config: dict[str, Any], sweep: str | None = None
+        self,
+        settings: WandbSettings,
+        path: Path,
+        config: dict[str, Any],
+        sweep: str | None = None,
+        earlier: Mapping[str, Any] | None = None,
+        repeated: int = 0,
     ) -> None:
         self._settings, self._path = settings, path
-        self.status: dict[str, Any] = {"mode": "disabled"}
+        self._earlier = {k: v for k, v in (earlier or {}).items() if k in ("id", "ahead")}
+        self.status: dict[str, Any] = {"mode": "disabled", **self._earlier}
+        # W&B drops a row unless its own counter rises, so after a step back it runs ahead.
+        self._ahead = self._earlier.get("ahead", 0)
+        if "id" in self._earlier:
+            self.status["ahead"] = self._ahead = self._ahead + repeated
         self._run: Any = None
         self._broken = False
         self._next_media = -math.inf
@@ -57,7 +71,7 @@ class WandbMirror:
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         if self._run is not None and not self._broken:
             with self._contained():
-                self._run.log({"step": step, **metrics}, step=step, commit=True)
+                self._run.log({"step": step, **metrics}, step=step + self._ahead, commit=True)
 
     def media(self, sparsifier: Sparsifier, last: bool) -> dict[str, Any]:
         """Pictures and histograms of the masks as they stand, to be logged with a row. Between the
@@ -105,6 +119,8 @@ class WandbMirror:
         def start(mode: Any) -> None:
             self._run = wandb.init(
                 dir=path,
+                id=self._earlier.get("id"),
+                resume="allow" if "id" in self._earlier and mode == "online" else None,
                 name=path.name,
                 config={**config, **names_in(config), "experiment": config["name"], "sweep": sweep},
                 project=settings.project or own.project or DEFAULT_PROJECT,
@@ -141,8 +157,12 @@ class WandbMirror:
             start("offline")
         self._run.define_metric("step", hidden=True)
         self._run.define_metric("*", step_metric="step")
-        self.status = {"mode": "offline" if self._run.offline else "online", "id": self._run.id}
-        self.status["sync"] = f"wandb sync {shlex.quote(self._run.settings.sync_dir)}"
+        self.status |= {"mode": "offline" if self._run.offline else "online", "id": self._run.id}
+        own_folder = Path(self._run.settings.sync_dir)
+        earlier = sorted(
+            set(own_folder.parent.glob(f"offline-run-*-{self._run.id}*")) - {own_folder}
+        )
+        self.status["sync"] = shlex.join(["wandb", "sync", *map(str, [*earlier, own_folder])])
         if not self._run.offline:
             self.status["url"] = self._run.url
 

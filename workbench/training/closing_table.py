@@ -1,40 +1,55 @@
 """The table that a finished run prints."""
 
 import statistics
+from typing import Any
 
 from workbench._table import table
 from workbench.sparsity.report import LayerReport, Report
 from workbench.tracking.run import Run
 
+_FORMS = {"accuracy": ".2%", "loss": ".4f", "perplexity": ".2f"}
+_STAGES = {"dense": "dense", "pruned": "just pruned", "eval": "validation", "test": "test"}
+
 
 def closing_table(run: Run, wandb: str) -> str:
     summary, history = run.summary, run.history
-    metrics, environment = summary["metrics"], summary["environment"]
+    metrics = summary["metrics"]
     layers = Report({name: LayerReport(**record) for name, record in summary["layers"].items()})
-
-    def both(name: str, form: str) -> str:
-        return f"{metrics[f'eval/{name}']:{form}} validation, {metrics[f'test/{name}']:{form}} test"
-
-    def typical(name: str) -> float:
-        return statistics.median(row[f"speed/{name}"] for row in history)
-
-    unit = "tokens" if "speed/tokens_per_s" in metrics else "samples"
-    speed = f"{typical(f'{unit}_per_s'):,.0f} {unit}/s, {typical('step_ms'):.1f} ms a step"
-    versus = "not timed"
-    if "speed/vs_dense" in metrics:
-        machine = environment.get("gpu") or "{threads} threads, {processor}".format(**environment)
-        setting = f"{machine}, {environment['precision']}"
-        versus = f"{metrics['speed/vs_dense']:.2f}x the dense model's speed ({setting})"
+    tested = [key.removeprefix("test/") for key in metrics if key.startswith("test/")]
+    names = dict.fromkeys([*(name for name in _FORMS if name in tested), *tested])
     rows = [
-        ("accuracy", both("accuracy", ".2%")),
-        ("loss", both("loss", ".4f")),
-        ("throughput", speed),
-        ("vs dense", versus),
+        *((name, _stages(metrics, name)) for name in names),
+        *_speeds(summary, history),
         *(("shrunk", _shrunk(row)) for row in history if "shrink/difference" in row),
         ("run", str(run.path)),
         ("W&B", wandb),
     ]
     return f"\n{layers}\n\n{table(rows)}"
+
+
+def _stages(metrics: dict[str, float], name: str) -> str:
+    values = {label: metrics.get(f"{prefix}/{name}") for prefix, label in _STAGES.items()}
+    form = _FORMS.get(name, ".4g")
+    return ", ".join(f"{own:{form}} {label}" for label, own in values.items() if own is not None)
+
+
+def _speeds(summary: dict[str, Any], history: list[dict[str, float]]) -> list[tuple[str, str]]:
+    metrics, environment = summary["metrics"], summary["environment"]
+    if "speed/step_ms" not in metrics:
+        return []
+
+    def typical(name: str) -> float:
+        return statistics.median(row[name] for row in history if name in row)
+
+    speed = f"{typical('speed/step_ms'):.1f} ms a step"
+    for unit in [own for own in ("tokens", "samples") if f"speed/{own}_per_s" in metrics][:1]:
+        speed = f"{typical(f'speed/{unit}_per_s'):,.0f} {unit}/s, {speed}"
+    versus = "not timed"
+    if "speed/vs_dense" in metrics:
+        machine = environment.get("gpu") or "{threads} threads, {processor}".format(**environment)
+        setting = f"{machine}, {environment['precision']}"
+        versus = f"{metrics['speed/vs_dense']:.2f}x the dense model's speed ({setting})"
+    return [("throughput", speed), ("vs dense", versus)]
 
 
 def _shrunk(row: dict[str, float]) -> str:

@@ -23,7 +23,7 @@ def speed_against_dense(experiment: Experiment) -> float:
         # The same work, without fitting one batch until it underflows.
         theirs["lr"] = own["lr"] = theirs["lr"] * 1e-3
     sparsifier._hold_target()
-    batch = next(experiment.training_batches())
+    batch = experiment.first_batch()
     try:
         steps = [lambda: dense.step(batch), lambda: ours.step(batch)]
         times = experiment.hardware.interleave(steps, _ROUNDS, _SECONDS)

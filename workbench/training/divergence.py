@@ -1,21 +1,28 @@
 """Names the layer at which a run stopped being finite."""
 
+import contextlib
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from workbench._errors import TrainingError
+from workbench.sparsity import shards
+from workbench.training.tasks import predict
 
 
 def require_finite_weights(model: nn.Module, step: int) -> None:
     for name, parameter in model.named_parameters():
-        if not parameter.isfinite().all():
+        if not shards.whole(parameter).isfinite().all():
             raise _error(step, f"the weight {name} holds NaN or infinity")
 
 
-def explain_loss(model: nn.Module, inputs: Tensor, step: int) -> TrainingError:
+def explain_loss(model: nn.Module, inputs: Any, step: int) -> TrainingError:
     """The error for a loss that was not finite on `inputs`."""
     require_finite_weights(model, step)
-    found = [] if inputs.isfinite().all() else ["the input batch"]
+    tensors = (leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor))
+    found = [] if all(tensor.isfinite().all() for tensor in tensors) else ["the input batch"]
     names = {module: name or "the model" for name, module in model.named_modules()}
 
     def inspect(module: nn.Module, arguments: object, output: object) -> None:
@@ -24,8 +31,9 @@ def explain_loss(model: nn.Module, inputs: Tensor, step: int) -> TrainingError:
 
     handles = [module.register_forward_hook(inspect) for module in names]
     try:
-        with torch.no_grad():
-            model(inputs)
+        # A task of the user's own may call the model in some other way.
+        with torch.no_grad(), contextlib.suppress(TypeError):
+            predict(model, inputs)
     finally:
         for handle in handles:
             handle.remove()

@@ -3,10 +3,11 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from workbench._errors import InputError, require_choice, unknown
 from workbench._timing import interleave
@@ -57,6 +58,9 @@ class Hardware:
     def random_state(self) -> dict[str, torch.Tensor]:
         return {"random": torch.get_rng_state()}
 
+    def load_random_state(self, state: Mapping[str, Any]) -> None:
+        torch.set_rng_state(state["random"])
+
     def feed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         return iter(batches)
 
@@ -94,14 +98,30 @@ class GpuHardware(Hardware):
     def random_state(self) -> dict[str, torch.Tensor]:
         return {**super().random_state(), "gpu_random": self._gpu.generator().get_state()}
 
+    def load_random_state(self, state: Mapping[str, Any]) -> None:
+        super().load_random_state(state)
+        if "gpu_random" in state:
+            self._gpu.generator().set_state(state["gpu_random"])
+
     def feed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Each batch is on its way to the GPU while the one before it is computed."""
-        uploads = map(self._gpu.upload, batches)
+        uploads = map(self._upload, batches)
         following = next(uploads, None)
         while following is not None:
             arriving, following = following, next(uploads, None)
-            inputs, targets = arriving()
-            yield inputs, targets
+            yield arriving()
+
+    def _upload(self, batch: Batch) -> Callable[[], Batch]:
+        leaves, layout = tree_flatten(batch)
+        receive = self._gpu.upload([leaf for leaf in leaves if torch.is_tensor(leaf)])
+
+        def arrived() -> Batch:
+            copies = iter(receive())
+            return tree_unflatten(
+                [next(copies) if torch.is_tensor(x) else x for x in leaves], layout
+            )
+
+        return arrived
 
     def mark(self) -> Any:
         return self._gpu.mark()

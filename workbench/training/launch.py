@@ -1,33 +1,51 @@
 """One run from start to end: build, claim a directory, train, and close it whatever happens."""
 
 import contextlib
+import errno
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from workbench._errors import InputError, about, require_type
+from workbench._errors import InputError, TrainingError, WorkbenchWarning, about, require_type
 from workbench.sparsity import methods
+from workbench.tracking import checkpoints
+from workbench.tracking.checkpoints import Checkpoint
 from workbench.tracking.directory import RunDirectory, claim, require_free
-from workbench.tracking.run import Run
-from workbench.tracking.wandb_mirror import WandbMirror
+from workbench.tracking.lock import locked
+from workbench.tracking.run import Run, read_config
+from workbench.tracking.wandb_mirror import WandbMirror, WandbSettings
+from workbench.training import randomness, resuming, state
 from workbench.training.closing_table import closing_table
 from workbench.training.config import Request, compose_job, expand, parse_request
-from workbench.training.describe import describe
 from workbench.training.experiment import Experiment
+from workbench.training.given import Given
 from workbench.training.hardware import choose_hardware
 from workbench.training.loop import fit
+from workbench.training.ranks import ALONE, Ranks, join
+from workbench.training.recorder import Recorder
 from workbench.training.settings import Settings, read_settings
+from workbench.training.signals import Signals
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def train(
-    *overrides: str, model: nn.Module | None = None, method: methods.Spelling | None = None
+    *overrides: str,
+    model: nn.Module | None = None,
+    method: methods.Spelling | None = None,
+    data: Any = None,
+    task: Any = None,
+    callbacks: Any = None,
 ) -> Run:
     """Trains as `python -m workbench.run OVERRIDES...` does, and returns the Run.
 
-    `model` and `method` stand in for the config's own. The model is trained in place, and is made
-    of stock modules afterwards.
+    `model`, `method`, `data` and `task` stand in for the config's own, and `callbacks` follow its
+    own. The model is trained in place, and is made of stock modules afterwards.
     """
     for override in overrides:
         require_type("each override", override, str, "a string such as 'seed=1'")
@@ -35,7 +53,13 @@ def train(
     if request.multirun or request.flags:
         flag = "-m" if request.multirun else request.flags[0]
         raise InputError(f"wb.train makes one run, and does not take {flag}.")
-    return launch(compose_job(request, expand(request)[0]), model, method)
+    config = resolve(request, expand(request)[0])
+    return launch(config, model, method, data=data, task=task, callbacks=callbacks)
+
+
+def resolve(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
+    """One job's config. With `resume=RUN_DIR`, the other overrides apply to that run's own."""
+    return resuming.resumed_config(request, overrides) or compose_job(request, overrides)
 
 
 def launch(
@@ -43,62 +67,163 @@ def launch(
     model: nn.Module | None = None,
     method: methods.Spelling | None = None,
     sweep: str | None = None,
+    *,
+    data: Any = None,
+    task: Any = None,
+    callbacks: Any = None,
 ) -> Run:
-    with prepared(config, model, method) as experiment:
-        settings = experiment.settings
-        path = claim(settings.out, settings.name)
-        config = {**config, "out": str(path)}
-        if model is not None:
-            config["model"] = {"given_in_python": type(model).__qualname__}
-        if method is not None:
-            config["method"] = describe(experiment.method)
-        if "_target_" not in config["schedule"]:  # `auto`, which is the method's own
-            config["schedule"] = describe(experiment.sparsifier._schedule)
-        directory = RunDirectory(path, config, experiment.hardware.describe())
-        directory.update(sweep=sweep, sizes=dict(experiment.data.sizes))
-        mirror = None
-        try:
-            mirror = WandbMirror(settings.wandb, path, config, sweep)
-            directory.update(wandb=mirror.status)
-            fit(experiment, directory, mirror)
-            directory.update(status="finished")
-        except KeyboardInterrupt:
-            directory.update(status="interrupted")
-            raise
-        except BaseException as error:
-            directory.update(status="failed", error=f"{type(error).__name__}: {error}")
-            raise
-        finally:
-            if mirror is not None:
-                mirror.finish(directory.summary)
-                directory.update(wandb=mirror.status)
-    run = Run(path)
-    print(closing_table(run, mirror.describe()), flush=True)
-    return run
+    given, ranks = Given(model, method, data, task, callbacks), join()
+    with contextlib.ExitStack() as stack:
+        if not ranks.leads:
+            stack.enter_context(warnings.catch_warnings(action="ignore", category=WorkbenchWarning))
+
+        def lock(path: Path) -> Path:
+            stack.enter_context(locked(path))
+            return path
+
+        checkpoint = None
+        if (path := _resumed(config)) is not None:
+            config = ranks.from_leader(lambda: resuming.continued(given.recorded(config), path))
+            if ranks.from_leader(lambda: _is_done(config, path) or _is_done(config, lock(path))):
+                if ranks.leads:
+                    print(f"{path} has finished. To train on, raise trainer.steps.", flush=True)
+                return Run(path)
+            checkpoint = checkpoints.newest(path)
+        experiment = stack.enter_context(prepared(config, given, ranks, checkpoint))
+        settings, signals = experiment.settings, Signals(ranks)
+        config = given.recorded(config)
+        stack.enter_context(signals.holding())
+        path = path or ranks.from_leader(lambda: lock(claim(settings.out, settings.name)))
+        config |= {"out": str(path), "resume": None}
+        with _explained(path, resuming.resume_command(path, ranks.count, given.names()), ranks):
+            mirrored = _train(experiment, path, config, sweep, checkpoint, signals)
+        if ranks.leads:
+            print(closing_table(Run(path), mirrored), flush=True)
+        ranks.wait()
+    return Run(path)
 
 
-def resolve(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
-    return compose_job(request, overrides)
+def _resumed(config: dict[str, Any]) -> Path | None:
+    if (resume := read_settings(config).resume) is None:
+        return None
+    with about("resume"):
+        read_config(path := Path(resume).expanduser().absolute())
+    return path
+
+
+def _is_done(config: dict[str, Any], path: Path) -> bool:
+    if not (path / "summary.json").exists():
+        return False
+    summary = Run(path).summary
+    return summary["status"] == "finished" and summary["step"] >= config["trainer"]["steps"]
+
+
+def _train(
+    experiment: Experiment,
+    path: Path,
+    config: dict[str, Any],
+    sweep: str | None,
+    checkpoint: Checkpoint | None,
+    signals: Signals,
+) -> str:
+    """Returns where the run's copy in W&B is."""
+    settings, ranks = experiment.settings, experiment.ranks
+    setting = {**experiment.hardware.describe(), "ranks": ranks.count}
+    directory = RunDirectory(path, config, setting, ranks.leads)
+    mirror, signalled = None, False
+    try:
+        sweep, reached = sweep or directory.summary.get("sweep"), directory.last_logged()
+        step = checkpoint["step"] if checkpoint else -1
+        ends = step == settings.trainer.steps  # its last row is logged again, with the test's
+        logged, repeated = directory.rewind(step, not ends), max(0, reached - step + ends)
+        sizes, folders = dict(experiment.data.sizes), resuming.code_folders(config)
+        directory.update(sweep=sweep, sizes=sizes, code_folders=folders)
+        wandb = settings.wandb if ranks.leads else WandbSettings("disabled")
+        mirror = WandbMirror(wandb, path, config, sweep, directory.summary.get("wandb"), repeated)
+        directory.update(wandb=mirror.status)
+        recorder = Recorder(experiment, directory, mirror)
+        if checkpoint:
+            recorder.resume(checkpoint, logged)
+            checkpoint.clear()  # as large as the model, several times over
+        else:
+            recorder.begin()
+        fit(experiment, recorder, signals)
+        directory.update(status="finished")
+    except (KeyboardInterrupt, SystemExit):  # the second is how submitit leaves, to requeue
+        directory.close("interrupted")
+        signalled = signals.delivered
+        raise
+    except BaseException as error:
+        directory.close("failed", error=f"{type(error).__name__}: {error}")
+        raise
+    finally:
+        if mirror is not None:
+            mirror.finish(directory.summary)
+            directory.close(directory.summary["status"], wandb=mirror.status)
+        if signalled:
+            ranks.wait()  # torchrun ends all of the ranks as soon as one has left
+    return mirror.describe()
+
+
+@contextlib.contextmanager
+def _explained(path: Path, command: str, ranks: Ranks) -> Iterator[None]:
+    """A run that was stopped from outside says how to go on."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        if ranks.leads:
+            step = max(checkpoints.steps(path), default=0)
+            print(f"To resume from step {step}:\n{command}", file=sys.stderr, flush=True)
+        raise
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise TrainingError(
+            f"cannot write to {path}: {error.strerror}. Make room, and resume with:\n{command}"
+        ) from None
 
 
 def check(config: dict[str, Any]) -> None:
-    """Raises whatever `launch` would raise before training."""
-    with prepared(config):
+    """Raises whatever `launch` would raise before training, as one process."""
+    checkpoint = None
+    if (path := _resumed(config)) is not None:
+        config = resuming.continued(Given().recorded(config), path)
+        if _is_done(config, path):
+            return
+        checkpoint = checkpoints.newest(path)
+    config = {**config, "trainer": {**config["trainer"], "eval_before": False}}
+    with prepared(config, checkpoint=checkpoint):
         pass
 
 
 @contextlib.contextmanager
 def prepared(
-    config: dict[str, Any], model: nn.Module | None = None, method: methods.Spelling | None = None
+    config: dict[str, Any],
+    given: Given | None = None,
+    ranks: Ranks = ALONE,
+    checkpoint: Checkpoint | None = None,
 ) -> Iterator[Experiment]:
     settings = read_settings(config)
-    if settings.out is not None:
-        require_free(settings.out)
+    if (out := settings.out) is not None and settings.resume is None:
+        ranks.from_leader(lambda: require_free(out))
     with about("trainer"):
-        hardware = choose_hardware(settings.trainer.device, settings.trainer.precision)
-    with hardware.selected(), _own_torch_state(settings), _returned_home(model):
-        experiment = Experiment(settings, hardware, model, method)
+        trainer = settings.trainer
+        hardware = choose_hardware(ranks.own_device(trainer.device), trainer.precision)
+    if checkpoint and (was := checkpoint.get("precision")) not in (None, hardware.precision):
+        raise InputError(
+            f"trainer.precision=auto was {was} for this run, and here is {hardware.precision}, "
+            "which would change its result. Resume it on a device like the one that it began on."
+        )
+    with (
+        hardware.selected(),
+        randomness.borrowed(hardware),
+        _own_torch_state(settings),
+        _returned_home(given.model if given else None),
+    ):
+        experiment = Experiment(settings, hardware, given, ranks, checkpoint)
         try:
+            if checkpoint:
+                state.restore(experiment, checkpoint)
             yield experiment
         finally:
             experiment.sparsifier.finalize()

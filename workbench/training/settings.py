@@ -23,23 +23,35 @@ from workbench.tracking.wandb_mirror import WandbSettings
 class TrainerSettings:
     steps: int
     batch_size: int
+    schedule_steps: int | None = None
+    accumulate: int = 1
     clip_norm: float | None = None
     calibration_batches: int = 8
     device: str = "cpu"
     precision: str = "fp32"
+    activation_checkpointing: bool = False
+    compile: bool | str = False
+    parallel: str = "ddp"
     threads: int | None = None
     log_every: float | None = None
     eval_every: float | None = None
+    eval_before: bool = False
     snapshot_every: float | None = None
     snapshots_kept: int = 100
     snapshot_megabytes: float = 500
     checkpoint_every: float | None = None
+    checkpoints_kept: int = 2
     compare_dense: bool = True
     progress: bool = True
 
     def __post_init__(self) -> None:
-        require_int("steps", self.steps)
-        require_int("batch_size", self.batch_size)
+        require_int("steps", self.steps, least=0)
+        if self.schedule_steps is not None:
+            require_int("schedule_steps", self.schedule_steps, most=self.steps)
+        for key in ("batch_size", "accumulate", "checkpoints_kept"):
+            require_int(key, getattr(self, key))
+        require_choice("parallel", self.parallel, ["ddp", "fsdp"])
+        require_type("compile", self.compile, bool | str, "true, false or the name of a compiler")
         require_int("calibration_batches", self.calibration_batches, least=0)
         require_int("snapshots_kept", self.snapshots_kept, least=2)
         require_number("snapshot_megabytes", self.snapshot_megabytes)
@@ -50,12 +62,17 @@ class TrainerSettings:
         for key, value in vars(self).items():
             if key.endswith("_every") and value is not None:
                 check_duration(key, value)
-        for key in ("compare_dense", "progress"):
+        for key in ("activation_checkpointing", "eval_before", "compare_dense", "progress"):
             require_type(key, getattr(self, key), bool, "true or false")
+
+    @property
+    def horizon(self) -> int:
+        """The steps that a fraction of the run is a fraction of."""
+        return self.schedule_steps or self.steps
 
     def due(self, every: float | None, step: int) -> bool:
         """Everything is due at the last step. With an interval of 0 or null, only then."""
-        interval = to_steps("interval", every or 0, self.steps) or self.steps
+        interval = to_steps("interval", every or 0, self.horizon) or self.steps
         return step % interval == 0 or step == self.steps
 
 
@@ -83,7 +100,7 @@ class ShrinkSettings:
         """The steps between one shrinking and the next, counted from 0."""
         ends = [0, *(to_steps("shrink.at", time, steps) for time in self.times), steps]
         phases = [range(*pair) for pair in pairwise(ends)]
-        if not all(phases):
+        if self.times and not all(phases):
             raise InputError(
                 f"shrink.at must rise, and lie between steps 1 and {steps - 1}, not {self.at}."
             )
@@ -117,11 +134,22 @@ class Settings:
     serialization: Any = None
     seed: int = 0
     out: str | None = None
+    resume: str | None = None
+    init_from: str | None = None
+    init_with: str = "weights"
+    callbacks: Any = None
 
     def __post_init__(self) -> None:
         require_int("seed", self.seed, least=0, most=2**63 - 1)
         require_type("name", self.name, str, "text")
         require_type("out", self.out, str | None, "the path of a folder")
+        require_type("resume", self.resume, str | None, "the path of a run directory")
+        require_type("init_from", self.init_from, str | None, "the path of a run, or RUN@STEP")
+        require_choice("init_with", self.init_with, ["weights", "masks", "both"])
+        if self.init_from is None and self.init_with != "weights":
+            raise InputError(
+                f"init_with={self.init_with} needs a run to take them from: init_from."
+            )
 
 
 def read_settings(config: Mapping[str, Any]) -> Settings:

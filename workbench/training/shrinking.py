@@ -8,6 +8,7 @@ import torch
 from workbench.nn._accelerated import as_stock
 from workbench.sparsity.shrink import shrink_report
 from workbench.training.experiment import Experiment
+from workbench.training.tasks import predict
 
 _ROUNDS, _SECONDS = 100, 3
 
@@ -18,9 +19,9 @@ def shrink_and_measure(experiment: Experiment) -> dict[str, float]:
     before = copy.deepcopy(model).eval()
     experiment.shrink()
     after, report = copy.deepcopy(model).eval(), shrink_report(model)
-    inputs, _ = next(experiment.training_batches())
+    inputs, _ = experiment.first_batch()
     with torch.no_grad(), hardware.autocast(), as_stock(before), as_stock(after):
-        works = [lambda: before(inputs), lambda: after(inputs)]
+        works = [lambda: predict(before, inputs), lambda: predict(after, inputs)]
         times = hardware.interleave(works, _ROUNDS, _SECONDS)
     metrics = {"shrink/difference": report.difference}
     for when, count, own in zip(("before", "after"), report.parameters, times, strict=True):

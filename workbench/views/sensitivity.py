@@ -16,12 +16,15 @@ from torch import nn
 from workbench import backends
 from workbench._build import build
 from workbench._errors import InputError, require_type
+from workbench.data._dataset import as_source
 from workbench.patterns import Pattern, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity.calibration import Calibration, LossFn, substituted
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.selection import Globs, select
 from workbench.tracking.run import Run, load_run
+from workbench.training.given import IN_PYTHON
+from workbench.training.tasks import make_task
 from workbench.views.charts import Chart, Series
 from workbench.views.grid import Grid
 from workbench.views.view import View, control
@@ -60,9 +63,15 @@ def sensitivity(
 
 def _of_run(run: Run) -> tuple[nn.Module, Iterable[Any], LossFn]:
     config = run.config
-    data, task = build("data", config["data"]), build("task", config["task"])
+    if given := [group for group in ("data", "task") if IN_PYTHON in config[group]]:
+        raise InputError(
+            f"this run's {given[0]} was given in Python. Give its model, batches and loss_fn."
+        )
+    data = as_source(build("data", config["data"]), seed=config.get("seed", 0))
+    task, model = make_task(build("task", config["task"], may_be_function=True)), run.model()
+    task.prepare(model, data, torch.device("cpu"))
     batches = itertools.islice(data.batches("eval", config["trainer"]["batch_size"]), _RUN_BATCHES)
-    return run.model(), batches, lambda model, batch: task._measure(model, batch)[0]
+    return model, batches, lambda model, batch: task._measure(model, batch)[0]
 
 
 def _measure(

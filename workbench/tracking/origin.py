@@ -1,0 +1,42 @@
+"""`RUN` or `RUN@STEP`: the weights and masks that another run had."""
+
+import os
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from workbench._errors import InputError
+from workbench.tracking import checkpoints
+from workbench.tracking.rebuild import rebuilt
+from workbench.tracking.run import load_run
+
+
+class Origin:
+    """With no step, it is the run's end, or else its newest checkpoint."""
+
+    def __init__(self, address: str | os.PathLike[str]) -> None:
+        text = os.fspath(address)
+        path, at, step = text.rpartition("@")
+        stepped = at and step.isdecimal() and not Path(text).expanduser().is_dir()
+        self._run, self._step = load_run(path if stepped else text), int(step) if stepped else None
+
+    def model(self, into: nn.Module | None = None) -> nn.Module:
+        run = self._run
+        return rebuilt(run.path, run.config, run.summary, into, self._step)
+
+    def masks(self) -> dict[str, Tensor]:
+        run, step, saved = self._run, self._step, checkpoints.steps(self._run.path)
+        if step in saved:
+            checkpoint = checkpoints.read(run.path, step)
+        elif step is None and run.status != "finished":
+            checkpoint = checkpoints.newest(run.path)
+        else:
+            checkpoint = None
+        if checkpoint is None:
+            masks = run.masks(step)
+        else:
+            layers = checkpoint["sparsifier"]["layers"]
+            masks = {name: own["mask"] for name, own in layers.items() if own["sparse"]}
+        if all(mask.all() for mask in masks.values()):
+            raise InputError(f"{run.path} was dense at that step, so it has no masks to give.")
+        return masks

@@ -1,0 +1,92 @@
+"""The sharded tensors of a checkpoint, in a folder of `torch.distributed.checkpoint`'s.
+
+In their place the checkpoint has their keys in that folder, and under `shards` its checksums.
+"""
+
+import pickle
+import warnings
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import keystr, tree_map_only, tree_map_with_path
+
+from workbench.sparsity.shards import is_sharded
+
+_PREFIX = "shard:"
+_BLOCK = 1 << 24  # bytes
+
+
+def write(folder: Path, state: Mapping[str, Any], leads: bool) -> Mapping[str, Any]:
+    """Returns what is left of `state`. Every rank must call this."""
+    tensors = {}
+
+    def take(path: Any, leaf: Any) -> Any:
+        if not is_sharded(leaf):
+            return leaf
+        tensors[key := _PREFIX + keystr(path)] = leaf
+        return key
+
+    rest = tree_map_with_path(take, state)
+    if not tensors:
+        return state
+    from torch.distributed import checkpoint  # slow to import
+
+    try:
+        checkpoint.save(tensors, checkpoint_id=folder)
+    except checkpoint.CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None
+    return {**rest, "shards": _checksums(folder) if leads else None}
+
+
+def read(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
+    """Puts the tensors back whole, whatever number of ranks wrote them."""
+    if "shards" not in state:
+        return state
+    if odd := sorted({name for name, _ in _checksums(folder).items() ^ state["shards"].items()}):
+        raise ValueError(f"{folder / odd[0]} is missing or has changed")
+    from torch.distributed import checkpoint
+
+    with (folder / ".metadata").open("rb") as file:
+        _IndexOnly(file).load()
+    reader = checkpoint.FileSystemReader(folder)
+    index: Any = reader.read_metadata().state_dict_metadata
+    if not all(isinstance(own, checkpoint.TensorStorageMetadata) for own in index.values()):
+        raise ValueError(f"{folder} holds something other than tensors")
+    tensors = {key: torch.empty(own.size, dtype=own.properties.dtype) for key, own in index.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        checkpoint.load(tensors, storage_reader=reader, no_dist=True)
+    return tree_map_only(str, lambda text: tensors.get(text, text), state)
+
+
+class _IndexOnly(pickle.Unpickler):
+    """torch unpickles the index as it is, so this first refuses one that would run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch":
+            allowed = name == "Size" or isinstance(vars(torch).get(name), torch.dtype)
+        elif module == "torch.distributed.checkpoint.metadata":
+            allowed = name.endswith(("Metadata", "Meta", "Index", "Properties", "_ENCODING"))
+        else:
+            allowed = f"{module}.{name}" in (
+                "torch.distributed.checkpoint.filesystem._StorageInfo",
+                "torch.serialization._get_layout",
+                "pathlib.PosixPath",
+                "pathlib._local.PosixPath",
+            )
+        if not allowed or "." in name:
+            raise pickle.UnpicklingError(f"the index of its shards names {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    sums = {}
+    for path in [*folder.glob(".metadata"), *folder.glob("*.distcp")]:
+        with path.open("rb") as file:
+            sums[path.name] = 0
+            while block := file.read(_BLOCK):
+                sums[path.name] = zlib.crc32(block, sums[path.name])
+    return sums

@@ -1,0 +1,44 @@
+"""The global generators of torch, NumPy and Python, which a model or a task may draw from."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.training.hardware import Hardware
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def seed_rank(seed: int, rank: int, step: int) -> None:
+    """So that the ranks do not all drop out the same units."""
+    seed_all(int(np.random.SeedSequence([seed, rank, step]).generate_state(1)[0]))
+
+
+def state(hardware: Hardware) -> dict[str, Any]:
+    """As tensors and plain values."""
+    numpy = [own.tolist() if isinstance(own, np.ndarray) else own for own in np.random.get_state()]
+    return {**hardware.random_state(), "numpy_random": numpy, "python_random": random.getstate()}
+
+
+def load(hardware: Hardware, saved: Mapping[str, Any]) -> None:
+    hardware.load_random_state(saved)
+    if "numpy_random" in saved:
+        np.random.set_state(tuple(saved["numpy_random"]))
+        random.setstate(saved["python_random"])
+
+
+@contextlib.contextmanager
+def borrowed(hardware: Hardware) -> Iterator[None]:
+    saved = state(hardware)
+    try:
+        yield
+    finally:
+        load(hardware, saved)
