@@ -1,30 +1,61 @@
+import sys
 from pathlib import Path
 
 import pytest
 
+import workbench as wb
 from tests.data.idx_files import write_fashion
+from tests.data.own_files import write_arrays, write_images, write_language_model, write_text
 from tests.data.test_cifar10 import write as write_cifar
-from tests.processes import CHECKOUT
+from tests.models.timm_stand_in import stand_in
+from tests.processes import CHECKOUT, TINY
 from workbench.training.config import compose_job, parse_request
 from workbench.training.launch import check
 
 SHIPPED = sorted(path.relative_to(CHECKOUT / "conf") for path in CHECKOUT.glob("conf/*/*.yaml"))
-FOR_IMAGES = ("fashion", "mlp", "classification", "cnn", "resnet", "cifar10")
+FOR_IMAGES = ("fashion", "mlp", "classification", "cnn", "resnet", "vit", "timm")
+WRITERS = {
+    "cifar10": write_cifar,
+    "image_folder": write_images,
+    "mnist": write_fashion,
+    "npz": write_arrays,
+}
+
+
+def setting_for(path):
+    """The words that make a choice small and give it the files that it needs."""
+    name = path.stem
+    if name.startswith((*FOR_IMAGES, *WRITERS)):
+        words = [f"data.root='{WRITERS.get(name, write_fashion)('data')}'"]
+        if path.parent.name == "exp":
+            return words
+        others = {"model": "mlp", "data": "fashion_mnist", "task": "classification"}
+        words += [f"{group}={own}" for group, own in others.items() if group != path.parent.name]
+        words += ["model.hidden=[16]"] * (path.parent.name != "model")
+        return [*words, "backend=masked", *["exclude=stem"] * (name in ("cnn", "resnet"))]
+    if name == "regression":
+        return [
+            "model=mlp",
+            "model.hidden=[16]",
+            "data=npz",
+            f"data.root={write_arrays('a', float)}",
+        ]
+    if name == "distillation":
+        teacher = wb.train(*TINY, "method=dense", "out=teacher")
+        return [*TINY, f"task.teacher='{teacher.path}'"]
+    words = ["data.context=8", "trainer.steps=20", "pattern=2:4"]
+    if name in ("causal_lm", "gpt2_2to4"):
+        text = ["data=text", f"data.root={write_text('a.txt')}", "exclude=lm_head"]
+        return [*words, *text, f"model.name=./{write_language_model('lm')}", "data.tokenizer=./lm"]
+    words += ["pattern=fan_in", "sparsity=0.9"] if name == "srigl" else []
+    return [*words, "model.width=16"]
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=str)
-def test_every_shipped_config_builds(path):
-    words = [f"{'+' * (path.parent.name == 'exp')}{path.parent}={path.stem}"]
-    if path.stem.startswith(FOR_IMAGES):
-        base = "fashion_cnn" if path.stem == "cifar10" else "fashion_dense"
-        words += [] if path.parent.name == "exp" else [f"+exp={base}"]
-        write = write_cifar if path.stem == "cifar10" else write_fashion
-        words += [f"data.root='{write('data')}'"]
-        words += ["exclude=stem"] if path.stem in ("cnn", "resnet") else []
-    else:
-        words += ["model.width=16", "data.context=8", "trainer.steps=20", "pattern=2:4"]
-    if path.stem == "srigl":
-        words += ["pattern=fan_in", "sparsity=0.9"]
+def test_every_shipped_config_builds(path, monkeypatch):
+    if path.stem == "timm":
+        monkeypatch.setitem(sys.modules, "timm", stand_in())
+    words = [f"{'+' * (path.parent.name == 'exp')}{path.parent}={path.stem}", *setting_for(path)]
     config = compose_job(parse_request([]), words)
     check(config)
     assert config == compose_job(parse_request([]), words)

@@ -1,0 +1,2 @@
+_target_: workbench.data.MNIST
+root: null

@@ -1,0 +1,9 @@
+_target_: workbench.data.TextFiles
+root: null
+validation: null
+test: null
+tokenizer: null
+context: 128
+eval_windows: 256
+held_out: 0.05
+encoding: null

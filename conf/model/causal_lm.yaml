@@ -1,0 +1,4 @@
+_target_: workbench.models.causal_lm
+name: openai-community/gpt2
+pretrained: true
+revision: null
