@@ -118,6 +118,7 @@ def test_bad_input_is_refused_before_anything_is_written(override, message):
         ("# @package _global_\nseed: 1\nseed: 2\n", "duplicate key"),
         ("# @package _global_\nname: é\n".encode("latin-1"), "mine.yaml is not text in UTF-8"),
         ("seed: 1\n".encode("utf-16-le"), "mine.yaml is not text in UTF-8"),
+        ("seed: 1\nname:\xa0a\npattern: 2:4\n", "no-break space in line 2"),
         ("Sparsity: 0.5\n", "unknown key 'Sparsity'. Did you mean 'sparsity'"),
     ],
 )

@@ -43,7 +43,7 @@ def run_sweep(request: Request) -> None:
     one_out = len(configs) == 1 and not OmegaConf.is_interpolation(config, "out")
     plan = configs, _differences(overrides), one_out
     for job in place(*plan):
-        if job.run is None:
+        if not job.begun:
             _check(job, launcher.remote)
     with _writing():
         while not reserve(jobs := place(*plan)):
@@ -57,9 +57,12 @@ def run_sweep(request: Request) -> None:
     except KeyboardInterrupt:
         print("\nTo go on with the sweep, run the same command again.", flush=True)
         raise
+    failed = [(job, errors.get(job.number) or "it stopped") for job in pending if not job.finished]
+    for job, cause in failed:
+        job.mark_dead(cause)
     _sum_up(jobs, logs)
-    if failed := [job for job in pending if not job.finished]:
-        lines = (f"\n  {job}: {errors.get(job.number) or 'it did not finish'}" for job in failed)
+    if failed:
+        lines = (f"\n  {job}: {cause}" for job, cause in failed)
         raise TrainingError(
             f"{len(failed)} of the sweep's {len(jobs)} jobs failed. "
             f"The same command tries them again.{''.join(lines)}"

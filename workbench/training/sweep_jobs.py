@@ -5,6 +5,7 @@ for, and the name of its sweep.
 """
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import json
@@ -17,8 +18,12 @@ from typing import Any
 import yaml
 
 from workbench._errors import InputError, require_type
+from workbench._files import write_atomically
 from workbench.tracking.directory import DEFAULT_PARENT, fresh_paths, require_free
-from workbench.tracking.run import Run
+from workbench.tracking.lock import locked
+from workbench.tracking.run import Run, read_config
+from workbench.training.given import Given
+from workbench.training.resuming import continued
 
 FORMAT = 1
 HIDDEN = ".sweeps"
@@ -38,19 +43,29 @@ class Job:
         return f"job {self.number} ({words})" if words else f"job {self.number}"
 
     @property
-    def run(self) -> Run | None:
-        return Run(self.path) if (self.path / "summary.json").exists() else None
+    def begun(self) -> bool:
+        return _begun(self.path)
 
     @property
     def finished(self) -> bool:
-        run = self.run
-        return run is not None and run.status == "finished" and _made_by(run, self.config)
+        if not (self.path / "summary.json").exists():
+            return False
+        return Run(self.path).status == "finished" and _made_by(self.path, self.config)
 
     @property
     def to_launch(self) -> dict[str, Any]:
         """The config that starts the job, or goes on with it."""
-        begun = {"resume": str(self.path)} if self.run else {}
-        return {**self.config, "out": str(self.path), **begun}
+        resume = {"resume": str(self.path)} if self.begun else {}
+        return {**self.config, "out": str(self.path), **resume}
+
+    def mark_dead(self, cause: str) -> None:
+        """A process that was killed leaves its run `running`. One that lives holds the lock."""
+        with contextlib.suppress(InputError, OSError):
+            if Run(self.path).status == "running":
+                with locked(self.path):
+                    summary = {**Run(self.path).summary, "status": "failed", "error": cause}
+                    content = json.dumps(summary, indent=1).encode()
+                    write_atomically(self.path / "summary.json", content)
 
 
 def digest(config: Mapping[str, Any]) -> str:
@@ -67,12 +82,18 @@ def _essence(config: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _made_by(run: Run, config: Mapping[str, Any]) -> bool:
+def _begun(path: Path) -> bool:
+    return (path / "config.yaml").exists()
+
+
+def _made_by(path: Path, config: Mapping[str, Any]) -> bool:
     """A record is not proof: the run may have been replaced since, or resumed for more steps."""
-    stored, asked = _essence(run.config), _essence(config)
-    # A run stores the schedule that its method chose, and with durations in steps.
-    stored["schedule"] = asked["schedule"] = None
-    return stored == asked
+    stored = read_config(path)
+    try:
+        continued(Given().recorded({**config, "out": None}), path)
+    except InputError:
+        return False
+    return stored["trainer"]["steps"] == config["trainer"]["steps"]
 
 
 class _Shelf:
@@ -103,9 +124,7 @@ class _Shelf:
 
     def _free_for(self, name: str, config: Mapping[str, Any]) -> bool:
         path = self._folder / name
-        if (path / "summary.json").exists():
-            return _made_by(Run(path), config)
-        return not any(path.glob("*"))
+        return _made_by(path, config) if _begun(path) else not any(path.glob("*"))
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -155,7 +174,7 @@ def _folder_and_name(config: Mapping[str, Any], shared: bool) -> tuple[Path, str
         return path, None
     if config.get("resume") or not (shared or (path / _RECORDS).is_dir()):
         return path.parent, path.name
-    if path.is_file() or (path / "summary.json").exists():
+    if path.is_file() or _begun(path):
         raise InputError(f"out: {out} is a run or a file, and a sweep needs a folder of its own.")
     return path, None
 
@@ -163,7 +182,7 @@ def _folder_and_name(config: Mapping[str, Any], shared: bool) -> tuple[Path, str
 def reserve(jobs: Sequence[Job]) -> bool:
     """Records the places that `place` chose. False if another command has taken one meanwhile."""
     for job in jobs:
-        if job.run is not None:
+        if job.begun:
             continue
         path = job.path.parent / _RECORDS / f"{job.path.name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)

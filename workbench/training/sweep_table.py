@@ -10,6 +10,7 @@ from pathlib import Path
 
 from workbench._files import write_atomically
 from workbench._table import table
+from workbench.tracking.run import Run
 from workbench.training.sweep_jobs import FORMAT, Job
 
 _PREFIXES = ("eval/", "test/", "mask/sparsity", "speed/vs_dense")
@@ -40,7 +41,7 @@ def over_seeds(jobs: Sequence[Job]) -> list[Row]:
         others = tuple(item for item in job.settings.items() if item[0] != "seed")
         groups.setdefault(others, []).append(job)
     return [
-        Row(dict(key), len(own), [j.run.summary["metrics"] for j in own if j.run and j.finished])
+        Row(dict(key), len(own), [Run(j.path).summary["metrics"] for j in own if j.finished])
         for key, own in groups.items()
     ]
 

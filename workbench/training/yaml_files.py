@@ -12,7 +12,7 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import Container, OmegaConf
 
 from workbench._errors import InputError, warn
 
@@ -52,11 +52,27 @@ def _text(path: Path) -> str:
     content = path.read_bytes()
     try:
         return content.decode(yaml.reader.Reader(content).encoding).removeprefix("\ufeff")
-    except (yaml.reader.ReaderError, UnicodeError) as error:
+    except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
         raise InputError(
             f"{path} is not text in UTF-8, or in UTF-16 with a byte order mark ({error.reason}). "
             "Save it as UTF-8."
         ) from None
+
+
+def _parsed(text: str, path: Path) -> Container:
+    if not text.strip():
+        warn(f"{path} is empty, so it sets nothing.")
+    stream = io.StringIO(text, newline=None)
+    stream.name = str(path)  # for YAML's messages
+    try:
+        return OmegaConf.load(stream)
+    except yaml.YAMLError:
+        for number, line in enumerate(text.splitlines(), 1):
+            if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+                raise InputError(
+                    f"{path} has a no-break space in line {number}. Type a plain space there."
+                ) from None
+        raise
 
 
 class _Source(FileConfigSource):
@@ -77,10 +93,9 @@ class _Source(FileConfigSource):
             raise InputError(f"{config_path} may mean {path} or {rivals[0]}. Rename one of them.")
         for hidden in elsewhere:
             warn(f"{hidden} is not read, because {path} has the same name. Rename it.")
-        stream = io.StringIO(_text(path), newline=None)
-        stream.name = str(path)  # for YAML's messages
-        header = self._get_header_dict(stream.getvalue())
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.load(stream), header)
+        text = _text(path)
+        header = self._get_header_dict(text)
+        return ConfigResult(self.provider, self.full_path(), _parsed(text, path), header)
 
     def _find(self, config_path: str) -> tuple[Sequence[Path], Sequence[Path]]:
         """The files of that name in this folder, and those in the other folders."""
