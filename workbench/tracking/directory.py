@@ -1,7 +1,6 @@
 """Writes a run directory. docs/runs.md describes the format."""
 
 import contextlib
-import functools
 import itertools
 import json
 import re
@@ -145,7 +144,10 @@ class RunDirectory:
         (self.path / "model.safetensors").unlink(missing_ok=True)
         if reports := self.summary.get("shrink_reports"):
             self.summary["shrink_reports"] = {k: v for k, v in reports.items() if int(k) <= step}
-        self.update(step=max(0, step), metrics=functools.reduce(_latest, rows.values(), {}))
+        latest: dict[str, float] = {}
+        for row in rows.values():
+            latest = _latest(latest, row)
+        self.update(step=max(0, step), metrics=latest)
         return own
 
     def save_snapshot(

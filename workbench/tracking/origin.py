@@ -26,12 +26,11 @@ class Origin:
 
     def masks(self) -> dict[str, Tensor]:
         run, step, saved = self._run, self._step, checkpoints.steps(self._run.path)
-        if step in saved:
+        checkpoint = None
+        if step is not None and step in saved:
             checkpoint = checkpoints.read(run.path, step)
         elif step is None and run.status != "finished":
             checkpoint = checkpoints.newest(run.path)
-        else:
-            checkpoint = None
         if checkpoint is None:
             masks = run.masks(step)
         else:

@@ -82,18 +82,19 @@ def launch(
             return path
 
         checkpoint = None
-        if (path := _resumed(config)) is not None:
-            config = ranks.from_leader(lambda: resuming.continued(given.recorded(config), path))
-            if ranks.from_leader(lambda: _is_done(config, path) or _is_done(config, lock(path))):
+        if (old := _resumed(config)) is not None:
+            config = ranks.from_leader(lambda: resuming.continued(given.recorded(config), old))
+            # A finished run gets no lock, and another process may finish one before we have it.
+            if ranks.from_leader(lambda: _is_done(config, old) or _is_done(config, lock(old))):
                 if ranks.leads:
-                    print(f"{path} has finished. To train on, raise trainer.steps.", flush=True)
-                return Run(path)
-            checkpoint = checkpoints.newest(path)
+                    print(f"{old} has finished. To train on, raise trainer.steps.", flush=True)
+                return Run(old)
+            checkpoint = checkpoints.newest(old)
         experiment = stack.enter_context(prepared(config, given, ranks, checkpoint))
         settings, signals = experiment.settings, Signals(ranks)
         config = given.recorded(config)
         stack.enter_context(signals.holding())
-        path = path or ranks.from_leader(lambda: lock(claim(settings.out, settings.name)))
+        path = old or ranks.from_leader(lambda: lock(claim(settings.out, settings.name)))
         config |= {"out": str(path), "resume": None}
         with _explained(path, resuming.resume_command(path, ranks.count, given.names()), ranks):
             mirrored = _train(experiment, path, config, sweep, checkpoint, signals)

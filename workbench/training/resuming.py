@@ -107,7 +107,7 @@ def continued(config: dict[str, Any], path: Path) -> dict[str, Any]:
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         if old.get("_target_") != new.get("_target_"):
-            yield key, *(own.get("_target_", own) for own in (old, new))
+            yield key, old.get("_target_", old), new.get("_target_", new)
             return
         for name in {**old, **new}:
             values = old.get(name, _ABSENT), new.get(name, _ABSENT)
