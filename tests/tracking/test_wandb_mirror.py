@@ -18,6 +18,7 @@ from PIL import Image
 import workbench as wb
 from tests.processes import TINY, python, run
 from tests.servers import serving
+from tests.training import small
 from workbench.tracking.dashboard import outline, workspace
 
 AUTO = (*TINY, "wandb.mode=auto")
@@ -241,3 +242,26 @@ for out in ("first", "second"):
     first, second = (wb.load_run(out).summary for out in ("first", "second"))
     assert first["status"] == "finished" and "error" in first["wandb"]
     assert "error" not in second["wandb"]
+
+
+def test_a_resumed_run_keeps_its_id_and_every_new_row():
+    def fail(event):
+        if event.step == 9:
+            raise MemoryError
+
+    every = {"trainer__steps": 10, "trainer__log_every": 1, "trainer__checkpoint_every": 5}
+    with pytest.raises(MemoryError):
+        small.train(**every, wandb__mode="offline", wandb__media=False, callbacks=fail, out="run")
+    first = wb.load_run("run").summary["wandb"]
+    own = small.resume("run")
+    command = shlex.split(own.summary["wandb"]["sync"])
+    assert command[:3] == shlex.split(first["sync"]) and len(command) == 4
+    rows = []
+    for folder in command[2:]:
+        text = run(sys.executable, "-m", "wandb", "leet", "inspect", folder, "--json").stdout
+        lines = [json.loads(line) for line in text.splitlines()]
+        assert {line["run"]["run_id"] for line in lines if line["type"] == "run"} == {first["id"]}
+        rows += [line["history"]["item"] for line in lines if line["type"] == "history"]
+    assert [row["step"] for row in rows] == [*range(1, 9), *range(6, 11)]
+    assert [row["_step"] for row in rows] == [*range(1, 14)]  # or the server would drop some
+    assert [row["train/loss"] for row in rows[8:]] == [row["train/loss"] for row in own.history[5:]]

@@ -1,5 +1,6 @@
 """What a result was measured on."""
 
+import functools
 import importlib.metadata
 import platform
 import subprocess
@@ -23,6 +24,7 @@ def describe_environment() -> dict[str, Any]:
     }
 
 
+@functools.cache
 def _version(package: str) -> str | None:
     """The benchmark runs without Hydra and W&B."""
     try:
@@ -31,6 +33,7 @@ def _version(package: str) -> str | None:
         return None
 
 
+@functools.cache  # the code that runs is that which was imported
 def _commit() -> str | None:
     """Of the workbench's own checkout, if it runs from one."""
     checkout = Path(__file__).resolve().parents[2]

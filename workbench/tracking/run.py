@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas
 
 FORMAT = 1
+_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast
 HEADLINES = (
     "eval/accuracy",
     "test/accuracy",
@@ -127,7 +128,7 @@ class Run:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        return dict(yaml.safe_load((path / "config.yaml").read_bytes()))
+        return dict(yaml.load((path / "config.yaml").read_bytes(), _SAFE_LOADER))
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} has no readable config.yaml ({error}).") from None
 

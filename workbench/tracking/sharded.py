@@ -21,6 +21,8 @@ _BLOCK = 1 << 24  # bytes
 
 def write(folder: Path, state: Mapping[str, Any], leads: bool) -> Mapping[str, Any]:
     """Returns what is left of `state`. Every rank must call this."""
+    if not any(map(is_sharded, state["model"].values())):
+        return state
     tensors = {}
 
     def take(path: Any, leaf: Any) -> Any:
@@ -30,8 +32,6 @@ def write(folder: Path, state: Mapping[str, Any], leads: bool) -> Mapping[str, A
         return key
 
     rest = tree_map_with_path(take, state)
-    if not tensors:
-        return state
     from torch.distributed import checkpoint  # slow to import
 
     try:

@@ -24,15 +24,22 @@ def seed_rank(seed: int, rank: int, step: int) -> None:
 
 def state(hardware: Hardware) -> dict[str, Any]:
     """As tensors and plain values."""
-    numpy = [own.tolist() if isinstance(own, np.ndarray) else own for own in np.random.get_state()]
-    return {**hardware.random_state(), "numpy_random": numpy, "python_random": random.getstate()}
+    numpy: Any = np.random.get_state()
+    version, words, normal = random.getstate()
+    return {
+        **hardware.random_state(),
+        "numpy_random": [numpy[0], torch.from_numpy(numpy[1].astype(np.int64)), *numpy[2:]],
+        "python_random": [version, torch.from_numpy(np.array(words, np.int64)), normal],
+    }
 
 
 def load(hardware: Hardware, saved: Mapping[str, Any]) -> None:
     hardware.load_random_state(saved)
     if "numpy_random" in saved:
-        np.random.set_state(tuple(saved["numpy_random"]))
-        random.setstate(saved["python_random"])
+        kind, words, *rest = saved["numpy_random"]
+        np.random.set_state((kind, words.numpy(), *rest))
+        version, words, normal = saved["python_random"]
+        random.setstate((version, tuple(words.tolist()), normal))
 
 
 @contextlib.contextmanager

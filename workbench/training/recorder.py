@@ -16,7 +16,7 @@ from workbench.surgery.resize import structure
 from workbench.tracking import checkpoints
 from workbench.tracking.directory import RunDirectory
 from workbench.tracking.wandb_mirror import WandbMirror
-from workbench.training import divergence, state
+from workbench.training import divergence, randomness, state
 from workbench.training.callbacks import Event
 from workbench.training.dense_comparison import speed_against_dense
 from workbench.training.experiment import Experiment
@@ -144,7 +144,8 @@ class Recorder:
 
     def _describe_masks(self) -> None:
         experiment = self._experiment
-        statistics = experiment.sparsifier.stats()
+        with randomness.borrowed(experiment.hardware):  # they trace the model, once in a process
+            statistics = experiment.sparsifier.stats()
         if not all(map(math.isfinite, statistics.values())):
             divergence.require_finite_weights(experiment.learner.model, self.step)
         self._row |= statistics

@@ -1,0 +1,12 @@
+value_0 = 0
+value_1 = 2
+value_2 = 4
+value_3 = 6
+value_4 = 8
+value_5 = 10
+value_6 = 12
+value_7 = 14
+value_8 = 16
+value_9 = 1
+value_10 = 3
+value_11 = 5

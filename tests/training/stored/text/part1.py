@@ -1,0 +1,12 @@
+value_0 = 0
+value_1 = 3
+value_2 = 6
+value_3 = 9
+value_4 = 12
+value_5 = 15
+value_6 = 1
+value_7 = 4
+value_8 = 7
+value_9 = 10
+value_10 = 13
+value_11 = 16

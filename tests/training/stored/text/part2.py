@@ -1,0 +1,12 @@
+value_0 = 0
+value_1 = 4
+value_2 = 8
+value_3 = 12
+value_4 = 16
+value_5 = 3
+value_6 = 7
+value_7 = 11
+value_8 = 15
+value_9 = 2
+value_10 = 6
+value_11 = 10
