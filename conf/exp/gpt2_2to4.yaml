@@ -19,5 +19,6 @@ trainer:
   steps: 0
   eval_before: true
   batch_size: 4
+  calibration_batches: 4
   clip_norm: 1.0
   compare_dense: false

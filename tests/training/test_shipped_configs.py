@@ -14,6 +14,7 @@ from workbench.training.launch import check
 
 SHIPPED = sorted(path.relative_to(CHECKOUT / "conf") for path in CHECKOUT.glob("conf/*/*.yaml"))
 FOR_IMAGES = ("fashion", "mlp", "classification", "cnn", "resnet", "vit", "timm")
+LANGUAGE_MODELS = ("causal_lm", "gpt2_2to4")
 WRITERS = {
     "cifar10": write_cifar,
     "image_folder": write_images,
@@ -44,7 +45,8 @@ def setting_for(path):
         teacher = wb.train(*TINY, "method=dense", "out=teacher")
         return [*TINY, f"task.teacher='{teacher.path}'"]
     words = ["data.context=8", "trainer.steps=20", "pattern=2:4"]
-    if name in ("causal_lm", "gpt2_2to4"):
+    words += ["backend=masked"] * (name in ("text", *LANGUAGE_MODELS))
+    if name in LANGUAGE_MODELS:
         text = ["data=text", f"data.root={write_text('a.txt')}", "exclude=lm_head"]
         return [*words, *text, f"model.name=./{write_language_model('lm')}", "data.tokenizer=./lm"]
     words += ["pattern=fan_in", "sparsity=0.9"] if name == "srigl" else []
@@ -53,6 +55,8 @@ def setting_for(path):
 
 @pytest.mark.parametrize("path", SHIPPED, ids=str)
 def test_every_shipped_config_builds(path, monkeypatch):
+    if path.stem in ("image_folder", "text", *LANGUAGE_MODELS):  # which write to the cache
+        monkeypatch.setenv("WORKBENCH_CACHE", "cache")
     if path.stem == "timm":
         monkeypatch.setitem(sys.modules, "timm", stand_in())
     words = [f"{'+' * (path.parent.name == 'exp')}{path.parent}={path.stem}", *setting_for(path)]
