@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from workbench._errors import InputError, about
@@ -28,12 +29,13 @@ _ABSENT = "not set"
 
 def resumed_config(request: Request, overrides: Sequence[str]) -> dict[str, Any] | None:
     """The stored config of the run that `overrides` resume, if they do, with the rest applied."""
-    words = [word.lstrip("+") for word in overrides if _key(word) == "resume"]
-    if not words or (where := compose_job(request, [f"++{words[-1]}"])["resume"]) is None:
+    words = [word for word in overrides if _key(word) == "resume"]
+    if not words or (where := OverridesParser.create().parse_override(words[-1]).value()) is None:
         return None
     path = Path(str(where)).expanduser().absolute()
     with about("resume"):
         stored = read_config(path)
+    make_importable(request.code_folders)
     with contextlib.suppress(InputError):  # it may have been killed before its first summary
         make_importable([Path(folder) for folder in Run(path).summary.get("code_folders", [])])
     config = _with_defaults(stored) | {"out": str(path), "resume": str(path)}
@@ -135,7 +137,7 @@ def resume_command(path: Path, ranks: int, given: Sequence[str]) -> str:
     """given: the arguments of `wb.train` that stood in for the config's own."""
     word = f"resume={path}"
     if not re.fullmatch(r"[\w./-]+", str(path), re.ASCII):
-        word = 'resume="{}"'.format(re.sub(r'"|\$\{', r"\\\g<0>", str(path)))
+        word = 'resume="{}"'.format(str(path).replace('"', '\\"'))
     if given:
         return f"wb.train({word!r}, {', '.join(f'{name}=...' for name in given)})"
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)] * (ranks > 1)
