@@ -8,7 +8,7 @@ READY := $(VENV)/.workbench-installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 KERNEL_SOURCES := $(wildcard kernels/*/*.* tests/*/*.cpp tests/*/*.cu tests/*/*.h)
 
-.PHONY: run setup lab test lint format bench kernel-check install-check accuracy-check notebook-check cuda-check gpu-check
+.PHONY: run setup lab test lint format bench kernel-check install-check process-check accuracy-check notebook-check cuda-check gpu-check
 
 run: $(READY)
 	$(BIN)/python -m workbench.run +exp=quickstart $(ARGS)
@@ -46,6 +46,9 @@ kernel-check: $(READY)
 
 install-check: $(READY)
 	$(BIN)/python -m pytest -m install $(ARGS)
+
+process-check: $(READY)
+	$(BIN)/python -m pytest -m processes $(ARGS)
 
 accuracy-check: $(READY)
 	$(BIN)/python -m pytest -m accuracy $(ARGS)

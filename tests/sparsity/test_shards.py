@@ -1,9 +1,12 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.processes import finish, start
 
 
+@pytest.mark.processes
 def test_two_ranks_match_one_process_and_the_wrong_order_is_refused():
     script = Path(__file__).with_name("ranks.py")
     loopback = "lo0" if sys.platform == "darwin" else "lo"

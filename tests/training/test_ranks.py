@@ -49,6 +49,7 @@ def torchrun(script):
     return python("-m", "torch.distributed.run", *where, script, GLOO_SOCKET_IFNAME=loopback)
 
 
+@pytest.mark.processes
 def test_two_ranks(capsys):
     alone = {name: train(**options, out=name) for name, options in CASES.items()}
     cut_back(alone["rigl"], 9, "from-one")

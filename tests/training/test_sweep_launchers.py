@@ -89,6 +89,7 @@ def same_as_an_undisturbed_run(path):
     return len({(own / "model.safetensors").read_bytes() for own in paths}) == 1
 
 
+@pytest.mark.processes
 def test_joblib_goes_on_after_a_kill_and_checkpoints_at_ctrl_c():
     with pytest.raises(KeyboardInterrupt):
         sweep("bystander,killed", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
@@ -98,6 +99,7 @@ def test_joblib_goes_on_after_a_kill_and_checkpoints_at_ctrl_c():
     assert same_as_an_undisturbed_run("study/0")
 
 
+@pytest.mark.processes
 def test_submitit_requeues_a_preempted_job_and_waits_past_a_killed_one():
     with pytest.raises(wb.TrainingError, match=r"1 of .*\n  job 0 .*killed"):
         sweep("killed,preempted", "hydra/launcher=submitit_local")
@@ -105,6 +107,7 @@ def test_submitit_requeues_a_preempted_job_and_waits_past_a_killed_one():
     assert steps("preempted") == EACH_STEP_ONCE and same_as_an_undisturbed_run("study/1")
 
 
+@pytest.mark.processes
 def test_wandbs_agent_runs_the_example_sweep():
     example = yaml.safe_load((CHECKOUT / "experiments/wandb_sweep/sweep.yaml").read_text())
     chosen = {key: own.get("min") or own["values"][0] for key, own in example["parameters"].items()}
