@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-
-from torch import Tensor
+from typing import Any
 
 from workbench._build import build
 from workbench._command import run_and_exit
 from workbench._errors import InputError, warn
+from workbench.data._dataset import as_source
 from workbench.packing.export import export_model, require_free
 from workbench.tracking.run import Run, load_run
 
@@ -45,13 +45,14 @@ def _require_rebuildable(run: Run) -> None:
     if isinstance(node, dict) and "given_in_python" in node:
         raise InputError(
             f"this run's model, a {node['given_in_python']}, was given in Python, so the command "
-            "cannot build it. Build one like it, and call workbench.export.export_model("
+            "cannot build it. Build one like it, and call wb.export_model("
             "wb.load_run(RUN).model(into=model), FOLDER, example_inputs)."
         )
 
 
-def _example_inputs(run: Run) -> Tensor:
-    inputs, _ = next(build("data", run.config.get("data")).batches("eval", _EXAMPLES))
+def _example_inputs(run: Run) -> Any:
+    data = as_source(build("data", run.config.get("data")), seed=run.config.get("seed", 0))
+    inputs, _ = next(data.batches("eval", _EXAMPLES))
     return inputs
 
 

@@ -4,12 +4,15 @@ import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from workbench import _paths
 from workbench._errors import InputError, say
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 # Pillow needs a plug-in for HEIC. Without one such a photo is refused, and not passed over.
 SUFFIXES = (
@@ -20,8 +23,11 @@ _SIXTEEN_TO_EIGHT_BITS = 257
 _MOST_NAMED = 10
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: Path) -> "Image.Image":
     """Upright and in RGB, on white where it is transparent."""
+    # Imported here, since the models and the benchmark must load where there is only torch.
+    from PIL import Image, ImageOps
+
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)

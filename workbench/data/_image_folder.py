@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ImageOps
 from torch import Tensor
 
 from workbench._errors import (
@@ -79,6 +78,8 @@ class _Files:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        from PIL import ImageOps  # see read_image
+
         path, label = self.samples[index]
         image = read_image(path).convert(_MODES[len(self.mean)])
         if self.augment:
