@@ -31,9 +31,9 @@ def products(monkeypatch):
     kernels, calls = backends.load_cpu().kernels, []
     product = kernels.product
 
-    def record(x, *rest):
+    def record(x, *rest, **options):
         calls.append(tuple(x.shape))
-        return product(x, *rest)
+        return product(x, *rest, **options)
 
     monkeypatch.setattr(kernels, "product", record)
     return calls

@@ -1,5 +1,5 @@
 # @package _global_
-# Seconds long, yet large enough for `auto` to put every pruned layer on the kernel.
+# Seconds long, yet large enough for the kernel to pay on every pruned layer.
 name: smoke
 model:
   depth: 1

@@ -11,6 +11,9 @@ extern "C" {
 
 #pragma GCC visibility push(default)
 
+// What a tensor given as `void*` holds. Sums are in fp32 for all three.
+enum wb_type { WB_FP32, WB_FP16, WB_BF16 };
+
 // The instruction set of this build: "avx512", "avx2", "neon" or "generic".
 const char* wb_instruction_set(void);
 
@@ -22,18 +25,39 @@ int64_t wb_packed_bytes(int64_t rows, int64_t columns);
 
 // Packs the non-zeros of a (rows, columns) weight. One of the two strides must be 1, so swapping
 // them packs the transpose. Every weight packs correctly, in the format that suits it.
-void wb_pack(const float* weight, int64_t rows, int64_t columns, int64_t row_stride,
+void wb_pack(const void* weight, int type, int64_t rows, int64_t columns, int64_t row_stride,
              int64_t column_stride, void* packed, int threads);
 
-// y = x W^T + bias. x: (tokens, columns); y: (tokens, rows), contiguous; bias: (rows) or null.
-int wb_product(const float* x, int64_t tokens, int64_t x_stride, const void* packed, int64_t rows,
-               int64_t columns, const float* bias, float* y, int threads);
+// About what share of a dense product's arithmetic that weight's would take. It reads a sample.
+double wb_cost(const void* weight, int type, int64_t rows, int64_t columns, int64_t row_stride,
+               int64_t column_stride);
+
+// y = x W^T + bias. x: (tokens, columns), whose `x_stride` is WB_TRANSPOSED if its transpose is
+// contiguous; y: (tokens, rows), contiguous, or its transpose is; bias: (rows) or null.
+enum { WB_TRANSPOSED = -1 };
+int wb_product(const void* x, int type, int64_t tokens, int64_t x_stride, const void* packed,
+               const float* bias, void* y, int y_transposed, int threads);
+
+// The same for one token, on a packing of its own that is slow to make. Its size depends on the
+// weight, and is 0 for one that it cannot hold.
+int64_t wb_vector_packed_bytes(const void* weight, int type, int64_t rows, int64_t columns,
+                               int64_t row_stride, int64_t column_stride);
+void wb_pack_vector(const void* weight, int type, int64_t rows, int64_t columns, int64_t row_stride,
+                    int64_t column_stride, void* packed, int threads);
+int wb_vector_product(const void* x, int type, const void* packed, const float* bias, void* y,
+                      int threads);
 
 // gradient = dy^T x, as a contiguous (rows, columns). With a `mask` of that layout, only the
 // entries inside it are computed, and the rest are zero. dy: (tokens, rows); x: (tokens, columns).
-int wb_weight_gradient(const float* dy, int64_t dy_stride, const float* x, int64_t x_stride,
+// `bias_gradient`, (rows) or null, gets the sum of dy while that is in the cache.
+int wb_weight_gradient(const void* dy, int64_t dy_stride, const void* x, int64_t x_stride, int type,
                        int64_t tokens, int64_t rows, int64_t columns, const uint8_t* mask,
-                       float* gradient, int threads);
+                       float* gradient, float* bias_gradient, int threads);
+
+// Keeps 2 of every 4 tokens of each feature, by common/mvue_rule.h. dy and `estimate` are a
+// contiguous (tokens, features), and `draws` has a row for every 4 tokens.
+void wb_mvue(const void* dy, const float* draws, void* estimate, int type, int64_t tokens,
+             int64_t features, int threads);
 
 // Output i reads the input at i * stride + k * dilation - padding for each k below `kernel`, and
 // zero where there is none. An axis that a convolution lacks has padding 0, and 1 for the rest.
@@ -48,23 +72,24 @@ typedef struct {
 typedef struct {
   int64_t batch, groups, inputs, outputs;
   wb_axis axes[3];
+  int64_t type;
 } wb_convolution;
 
 // Packs a weight for wb_convolve, or with `back` for wb_convolve_back. The result serves any batch,
 // input, output and padding.
 int64_t wb_convolution_packed_bytes(const wb_convolution* shape, int back);
-int wb_pack_convolution(const wb_convolution* shape, int back, const float* weight, void* packed,
+int wb_pack_convolution(const wb_convolution* shape, int back, const void* weight, void* packed,
                         int threads);
 
 // `bias` has an entry for each channel of the result, or is null. Going back gives the input
 // gradient of a convolution, and the output of a transposed one.
-int wb_convolve(const wb_convolution* shape, const float* x, const void* packed, const float* bias,
-                float* y, int threads);
-int wb_convolve_back(const wb_convolution* shape, const float* dy, const void* packed,
-                     const float* bias, float* dx, int threads);
+int wb_convolve(const wb_convolution* shape, const void* x, const void* packed, const float* bias,
+                void* y, int threads);
+int wb_convolve_back(const wb_convolution* shape, const void* dy, const void* packed,
+                     const float* bias, void* dx, int threads);
 
 // `mask` is as in wb_weight_gradient.
-int wb_convolution_weight_gradient(const wb_convolution* shape, const float* dy, const float* x,
+int wb_convolution_weight_gradient(const wb_convolution* shape, const void* dy, const void* x,
                                    const uint8_t* mask, float* gradient, int threads);
 
 // Transposes each of some contiguous (rows, columns) matrices, as to move an image's channels.

@@ -26,8 +26,8 @@ int64_t back_bytes(const Shape& s, const Taps& taps) {
   return packed_bytes(s.inputs, s.outputs * count(taps), count(taps));
 }
 
-ImageInput patches(const Shape& s, const float* x, int64_t group) {
-  ImageInput input{x, {s.batch, s.groups * s.inputs, group * s.inputs}};
+ImageInput patches(const Shape& s, const void* x, int64_t group) {
+  ImageInput input{x, int(s.type), {s.batch, s.groups * s.inputs, group * s.inputs}};
   for (int a = 0; a < kAxes; a++) {
     const wb_axis& axis = s.axes[a];
     input.grid.axes[a] = {axis.input, axis.output, -axis.padding, axis.stride};
@@ -64,7 +64,8 @@ std::vector<Taps> phases(const Shape& s) {
 }
 
 // matrix[input][output][tap], from one group's weight[output][input][kernel].
-void gather_phase(const Shape& s, const Taps& taps, const float* weight, float* matrix,
+template <class Number>
+void gather_phase(const Shape& s, const Taps& taps, const Number* weight, float* matrix,
                   int threads) {
   std::vector<int64_t> places;
   for (const int64_t depth : taps[0]) {
@@ -79,18 +80,18 @@ void gather_phase(const Shape& s, const Taps& taps, const float* weight, float* 
   for (int64_t first = 0; first < s.inputs; first += kLineFloats) {
     for (int64_t output = 0; output < s.outputs; output++) {
       for (int64_t input = first; input < std::min(first + kLineFloats, s.inputs); input++) {
-        const float* from = weight + (output * s.inputs + input) * kernel;
+        const Number* from = weight + (output * s.inputs + input) * kernel;
         float* to = matrix + (input * s.outputs + output) * size;
-        for (int64_t i = 0; i < size; i++) to[i] = from[places[i]];
+        for (int64_t i = 0; i < size; i++) convert(from[places[i]], to[i]);
       }
     }
   }
 }
 
-int convolve_phase(const Shape& s, const Taps& taps, int64_t group, const float* dy,
-                   const Packed& packed, const float* bias, float* dx, int threads) {
-  ImageInput input{dy, output_grid(s, group)};
-  ImageOutput output{dx, {s.batch, s.groups * s.inputs, group * s.inputs}};
+int convolve_phase(const Shape& s, const Taps& taps, int64_t group, const void* dy,
+                   const Packed& packed, const float* bias, void* dx, int threads) {
+  ImageInput input{dy, int(s.type), output_grid(s, group)};
+  ImageOutput output{dx, int(s.type), {s.batch, s.groups * s.inputs, group * s.inputs}};
   for (int a = 0; a < kAxes; a++) {
     const wb_axis& axis = s.axes[a];
     const int64_t met = (taps[a][0] * axis.dilation - axis.padding) % axis.stride;
@@ -107,20 +108,14 @@ int convolve_phase(const Shape& s, const Taps& taps, int64_t group, const float*
   return multiply(input, output.grid.tokens(), packed, bias, output, threads);
 }
 
-void fill_with_bias(const Shape& s, const float* bias, float* dx) {
+void fill_with_bias(const Shape& s, const float* bias, void* dx) {
   const int64_t plane = s.axes[0].input * s.axes[1].input * s.axes[2].input;
   const int64_t channels = s.groups * s.inputs;
   for (int64_t i = 0; i < s.batch * channels; i++) {
-    std::fill_n(dx + i * plane, plane, bias ? bias[i % channels] : 0.0f);
-  }
-}
-
-template <class Work>
-int unless_out_of_memory(Work work) {
-  try {
-    return work();
-  } catch (const std::bad_alloc&) {
-    return 1;
+    with_type(s.type, [&](auto number) {
+      convert(bias ? bias[i % channels] : 0.0f, number);
+      std::fill_n(static_cast<decltype(number)*>(dx) + i * plane, plane, number);
+    });
   }
 }
 
@@ -135,15 +130,16 @@ int64_t wb_convolution_packed_bytes(const wb_convolution* s, int back) {
   return bytes;
 }
 
-int wb_pack_convolution(const wb_convolution* s, int back, const float* weight, void* packed,
+int wb_pack_convolution(const wb_convolution* s, int back, const void* weight, void* packed,
                         int threads) {
   using namespace wb;
   const int64_t kernel = kernel_size(*s), columns = s->inputs * kernel;
   auto* to = static_cast<char*>(packed);
   if (!back) {
     for (int64_t group = 0; group < s->groups; group++, to += forward_bytes(*s)) {
-      const float* own = weight + group * s->outputs * columns;
-      pack({own, s->outputs, columns, columns, 1}, kernel, to, threads);
+      const void* own =
+          static_cast<const char*>(weight) + group * s->outputs * columns * bytes_of(s->type);
+      pack({own, int(s->type), s->outputs, columns, columns, 1}, kernel, to, threads);
     }
     return 0;
   }
@@ -152,22 +148,26 @@ int wb_pack_convolution(const wb_convolution* s, int back, const float* weight, 
       const int64_t width = s->outputs * count(taps);
       const std::unique_ptr<float[]> matrix(new float[s->inputs * width]);
       for (int64_t group = 0; group < s->groups; group++, to += back_bytes(*s, taps)) {
-        gather_phase(*s, taps, weight + group * s->outputs * columns, matrix.get(), threads);
-        pack({matrix.get(), s->inputs, width, width, 1}, count(taps), to, threads);
+        with_type(s->type, [&](auto number) {
+          const auto* own =
+              static_cast<const decltype(number)*>(weight) + group * s->outputs * columns;
+          gather_phase(*s, taps, own, matrix.get(), threads);
+        });
+        pack({matrix.get(), WB_FP32, s->inputs, width, width, 1}, count(taps), to, threads);
       }
     }
     return 0;
   });
 }
 
-int wb_convolve(const wb_convolution* s, const float* x, const void* packed, const float* bias,
-                float* y, int threads) {
+int wb_convolve(const wb_convolution* s, const void* x, const void* packed, const float* bias,
+                void* y, int threads) {
   using namespace wb;
   return unless_out_of_memory([&] {
     const auto* from = static_cast<const char*>(packed);
     int failed = 0;
     for (int64_t group = 0; group < s->groups; group++, from += forward_bytes(*s)) {
-      const ImageOutput output{y, output_grid(*s, group)};
+      const ImageOutput output{y, int(s->type), output_grid(*s, group)};
       failed |= multiply(patches(*s, x, group), output.grid.tokens(),
                          *reinterpret_cast<const Packed*>(from),
                          bias ? bias + group * s->outputs : nullptr, output, threads);
@@ -176,8 +176,8 @@ int wb_convolve(const wb_convolution* s, const float* x, const void* packed, con
   });
 }
 
-int wb_convolve_back(const wb_convolution* s, const float* dy, const void* packed,
-                     const float* bias, float* dx, int threads) {
+int wb_convolve_back(const wb_convolution* s, const void* dy, const void* packed, const float* bias,
+                     void* dx, int threads) {
   using namespace wb;
   return unless_out_of_memory([&] {
     const std::vector<Taps> all = phases(*s);
@@ -195,17 +195,17 @@ int wb_convolve_back(const wb_convolution* s, const float* dy, const void* packe
   });
 }
 
-int wb_convolution_weight_gradient(const wb_convolution* s, const float* dy, const float* x,
+int wb_convolution_weight_gradient(const wb_convolution* s, const void* dy, const void* x,
                                    const uint8_t* mask, float* gradient, int threads) {
   using namespace wb;
   return unless_out_of_memory([&] {
     const int64_t columns = s->inputs * kernel_size(*s);
     int failed = 0;
     for (int64_t group = 0; group < s->groups; group++) {
-      const ImageInput slopes{dy, output_grid(*s, group)};
+      const ImageInput slopes{dy, int(s->type), output_grid(*s, group)};
       const int64_t first = group * s->outputs * columns;
       failed |= WeightGradient(slopes.grid.tokens(), s->outputs, columns,
-                               mask ? mask + first : nullptr, gradient + first, threads)
+                               mask ? mask + first : nullptr, gradient + first, nullptr, threads)
                     .compute(slopes, patches(*s, x, group));
     }
     return failed;

@@ -3,12 +3,12 @@
 namespace wb {
 namespace {
 
-constexpr int kMostLines = 16;  // prefetched for a channel
+constexpr int kMostPrefetched = 256;  // numbers of a channel
 
-template <int Step>
-WB_INLINE Ints pixels(const float* first) {
-  if constexpr (Step == 1) return load<Ints>(first);
-  return (Ints)alternate_lanes<0>(load(first), load(first + kLanes));
+template <int Step, class Number>
+WB_INLINE Ints pixels(const Number* first) {
+  if constexpr (Step == 1) return (Ints)load_floats(first);
+  return (Ints)even_lanes(load_floats(first), load_floats(first + kLanes));
 }
 
 }  // namespace
@@ -96,18 +96,20 @@ void ImageInput::Reader::make_masks(const Points& points, int tokens) {
 }
 
 // Where a whole vector would reach outside the tensor.
-void ImageInput::Reader::fill_at_the_ends(int64_t start, const Ints* masks, float* column) const {
+template <class Number>
+void ImageInput::Reader::fill_at_the_ends(const Number* values, int64_t start, const Ints* masks,
+                                          float* column) const {
   std::fill_n(column, vectors_ * kLanes, 0.0f);
   for (size_t p = 0; p < pieces_.size(); p++) {
     for (int lane = 0; lane < kLanes; lane++) {
       if (!masks[p][lane]) continue;
-      column[pieces_[p].token + lane] = x_.values[start + pieces_[p].offset + lane * step_];
+      convert(values[start + pieces_[p].offset + lane * step_], column[pieces_[p].token + lane]);
     }
   }
 }
 
-template <int Step>
-void ImageInput::Reader::fill_columns(Span columns, float* tile) const {
+template <int Step, class Number>
+void ImageInput::Reader::fill_columns(const Number* values, Span columns, float* tile) const {
   const int64_t plane = x_.grid.plane(), taps = taps_.size();
   const int64_t least = -lowest_;
   const int64_t most = x_.grid.batch * x_.grid.channels * plane - highest_ - Step * kLanes;
@@ -118,9 +120,8 @@ void ImageInput::Reader::fill_columns(Span columns, float* tile) const {
     const int64_t start = channel + taps_[tap];
     const Ints* const masks = masks_.data() + tap * count;
     if (start < least || start > most) {
-      fill_at_the_ends(start, masks, to);
+      fill_at_the_ends(values, start, masks, to);
     } else {
-      const float* const values = x_.values;
 #pragma GCC unroll 4
       for (int v = 0; v < vectors; v++) {
         store(to + v * kLanes, pixels<Step>(values + (start + pieces[v].offset)) & masks[v]);
@@ -135,37 +136,47 @@ void ImageInput::Reader::fill_columns(Span columns, float* tile) const {
 }
 
 Upcoming ImageInput::Reader::fill(Span columns, float* tile) {
-  step_ == 1 ? fill_columns<1>(columns, tile) : fill_columns<2>(columns, tile);
   const int64_t plane = x_.grid.plane(), taps = taps_.size();
   const auto [before, after] = std::minmax(taps_.front(), taps_.back());
   const int64_t reach = std::min(plane, highest_ - lowest_ + step_ * kLanes + after - before);
   const int64_t next = (columns.first + columns.size) / taps * plane + lowest_ + before;
-  return {x_.values + next, plane, int(columns.size / taps + 1),
-          int(std::min<int64_t>(kMostLines, reach / kLineFloats + 1))};
+  return with_type(x_.type, [&](auto number) {
+    const auto* values = static_cast<const decltype(number)*>(x_.values);
+    step_ == 1 ? fill_columns<1>(values, columns, tile) : fill_columns<2>(values, columns, tile);
+    const int64_t length = std::min<int64_t>(kMostPrefetched, reach + 1);
+    return Upcoming(values + next, plane, columns.size / taps + 1, length);
+  });
 }
 
 ImageOutput::Writer::Writer(const ImageOutput& y, Span tokens, Span rows, const float* sums,
                             int width)
-    : points_(y.grid, tokens),
+    : y_(y),
+      points_(y.grid, tokens),
       plane_(y.grid.plane()),
-      corner_(y.values + rows.first * plane_),
+      corner_(rows.first * plane_),
       sums_(sums),
       width_(width),
       tokens_(tokens.size) {}
 
-void ImageOutput::Writer::advance(int rows) {
-  for (; row_ < rows; row_++) {
-    const float* from = sums_ + row_ * width_;
-    float* to = corner_ + row_ * plane_;
-    for (int t = 0; t < tokens_; t += kLanes) {
-      const int64_t* offsets = points_.offset + t;
-      if (t + kLanes <= tokens_ && offsets[kLanes - 1] - offsets[0] == kLanes - 1) {
-        store(to + offsets[0], load(from + t));
-      } else {
-        for (int i = 0; i < extent(t, kLanes, tokens_); i++) to[offsets[i]] = from[t + i];
-      }
+template <class Number>
+void ImageOutput::Writer::write_row(Number* to, const float* from) const {
+  for (int t = 0; t < tokens_; t += kLanes) {
+    const int64_t* offsets = points_.offset + t;
+    if (t + kLanes <= tokens_ && offsets[kLanes - 1] - offsets[0] == kLanes - 1) {
+      store_floats(to + offsets[0], load(from + t));
+    } else {
+      Number converted[kLanes];
+      store_floats(converted, load(from + t));
+      for (int i = 0; i < extent(t, kLanes, tokens_); i++) to[offsets[i]] = converted[i];
     }
   }
+}
+
+void ImageOutput::Writer::advance(int rows) {
+  with_type(y_.type, [&](auto number) {
+    auto* corner = static_cast<decltype(number)*>(y_.values) + corner_;
+    for (; row_ < rows; row_++) write_row(corner + row_ * plane_, sums_ + row_ * width_);
+  });
 }
 
 }  // namespace wb

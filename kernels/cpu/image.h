@@ -43,7 +43,8 @@ struct Points {
 };
 
 struct ImageInput {
-  const float* values;
+  const void* values;
+  int type;
   Grid grid;
   std::array<std::vector<int64_t>, kAxes> shifts = {{{0}, {0}, {0}}};  // a tap takes one of each
 
@@ -62,9 +63,11 @@ struct ImageInput {
 
     void cut_pieces(const Points& points, int tokens);
     void make_masks(const Points& points, int tokens);
-    template <int Step>
-    void fill_columns(Span columns, float* tile) const;
-    void fill_at_the_ends(int64_t start, const Ints* masks, float* column) const;
+    template <int Step, class Number>
+    void fill_columns(const Number* values, Span columns, float* tile) const;
+    template <class Number>
+    void fill_at_the_ends(const Number* values, int64_t start, const Ints* masks,
+                          float* column) const;
 
     const ImageInput& x_;
     const int width_, step_;
@@ -79,7 +82,8 @@ struct ImageInput {
 };
 
 struct ImageOutput {
-  float* values;
+  void* values;
+  int type;
   Grid grid;
 
   class Writer : public wb::Writer {
@@ -89,9 +93,12 @@ struct ImageOutput {
     void finish() override {}
 
    private:
+    template <class Number>
+    void write_row(Number* to, const float* from) const;
+
+    const ImageOutput& y_;
     const Points points_;
-    const int64_t plane_;
-    float* const corner_;
+    const int64_t plane_, corner_;
     const float* const sums_;
     const int width_, tokens_;
     int row_ = 0;

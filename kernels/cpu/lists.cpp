@@ -35,6 +35,7 @@ void sweep_lists(const Lists& lists, const Sweep& s) {
       const Run run = chunk.runs[i];
       s.upcoming.prefetch(top + i);
       if (!First && !run.count) continue;
+      prefetch_row<V>(sums + chunk.runs[(i + kRunsAhead) % kChunkRows].row * kListTokens);
       const float* start = !First ? nullptr : s.bias ? s.bias + top + run.row : &kZero;
       multiply_run<V>(tile, values, offsets, run.count, start, sums + run.row * kListTokens);
       values += run.count, offsets += run.count;

@@ -5,17 +5,20 @@
 //
 //   row 0   a . b .       runs      {row 2, 0} {row 1, 1} {row 0, 2}
 //   row 1   . c . .       values    c a b
-//   row 2   . . . .       offsets   1 0 2, times the bytes of a column in the tile
+//   row 2   . . . .       offsets   1 0 2, times the length of a column in the tile
 #pragma once
 
+#include "bits.h"
 #include "packed.h"
 
 namespace wb {
 
 constexpr int kChunkRows = 64;
 constexpr int kListTokens = kListVectors * kLanes;
-constexpr uint32_t kListColumnBytes = kListTokens * sizeof(float);
-static_assert(kListColumns <= UINT8_MAX && kListColumns * kListColumnBytes <= UINT16_MAX);
+constexpr int kWords = kListColumns / kWordBits;
+// Offsets count pairs of floats, which an address can still scale for free.
+constexpr uint32_t kListColumnUnits = kListTokens / 2;
+static_assert(kListColumns <= UINT8_MAX && kListColumns % kWordBits == 0);
 
 struct Run {
   uint8_t row, count;
@@ -30,13 +33,12 @@ struct Chunk {
 // Every Chunk, then the values, then the offsets. The chunks of one band of rows fill their room
 // from its start, and leave the rest untouched.
 struct ListLayout {
-  static constexpr int kSlack = 16;  // entries are written a vector at a time
   int64_t bands, blocks, room;
 
   ListLayout(int64_t rows, int64_t columns)
       : bands(ceil_div(rows, kChunkRows)),
         blocks(ceil_div(columns, kListColumns)),
-        room(std::min<int64_t>(rows, kChunkRows) * columns + kSlack) {}
+        room(std::min<int64_t>(rows, kChunkRows) * columns) {}
 
   int64_t chunk_index(int64_t row, int64_t block) const {
     return row / kChunkRows * blocks + block;
@@ -71,9 +73,37 @@ WB_INLINE void with_vectors_for(int tokens, Work work) {
 
 // The address stays in one register, so that each load from it is base + constant.
 WB_INLINE const float* column_at(const float* tile, uint32_t offset) {
-  const auto* column = reinterpret_cast<const float*>(reinterpret_cast<const char*>(tile) + offset);
+  const auto* column = tile + 2 * size_t{offset};
   asm("" : "+r"(column));
   return column;
+}
+
+// Runs are out of order, so the processor cannot guess which row comes next.
+constexpr int kRunsAhead = 2;
+
+template <int V>
+WB_INLINE void prefetch_row(const float* row) {
+  WB_UNROLL
+  for (int i = 0; i < V * kLanes; i += kLineFloats) __builtin_prefetch(row + i);
+}
+
+// A block's part of one row of a mask, as bits.
+WB_INLINE void read_bits(const uint8_t* row, int columns, uint32_t* words) {
+  uint8_t ragged[kListColumns];
+  if (columns < kListColumns) {
+    std::fill(std::copy_n(row, columns, ragged), ragged + kListColumns, 0);
+    row = ragged;
+  }
+  WB_UNROLL
+  for (int word = 0; word < kWords; word++) {
+    uint32_t bits = 0;
+    WB_UNROLL
+    for (int i = 0; i < kWordBits; i += 8) {
+      // The product moves the lowest bit of each byte into the highest byte.
+      bits |= (load<uint64_t>(row + word * kWordBits + i) * 0x0102040810204080u >> 56) << i;
+    }
+    words[word] = bits;
+  }
 }
 
 void pack_lists(const Weight& weight, Packed& packed, int threads);

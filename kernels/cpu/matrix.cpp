@@ -1,6 +1,7 @@
 // The products of a linear layer, whose tokens are the rows of a matrix.
 #include "api.h"
 #include "gradient.h"
+#include "image.h"
 
 namespace wb {
 namespace {
@@ -9,7 +10,8 @@ namespace {
 constexpr int64_t kStreamBytes = 4 << 20;
 
 struct Input {
-  const float* values;
+  const void* values;
+  int type;
   int64_t columns, stride;
 
   class Reader : public wb::Reader {
@@ -19,13 +21,15 @@ struct Input {
     void move_to(Span tokens, Span next) override { tokens_ = tokens, next_ = next; }
 
     Upcoming fill(Span columns, float* tile) override {
-      const float* corner = x_.values + tokens_.first * x_.stride + columns.first;
-      transpose(corner, x_.stride, tile, width_, tokens_.size, columns.size);
-      const int lines = ceil_div(columns.size, kLineFloats);
-      if (columns.first + columns.size < x_.columns) {
-        return {corner + columns.size, x_.stride, tokens_.size, lines};
-      }
-      return {x_.values + next_.first * x_.stride, x_.stride, next_.size, lines};
+      return with_type(x_.type, [&](auto number) {
+        const auto* values = static_cast<const decltype(number)*>(x_.values);
+        const auto* corner = values + tokens_.first * x_.stride + columns.first;
+        transpose(corner, x_.stride, tile, width_, tokens_.size, columns.size);
+        if (columns.first + columns.size < x_.columns) {
+          return Upcoming(corner + columns.size, x_.stride, tokens_.size, columns.size);
+        }
+        return Upcoming(values + next_.first * x_.stride, x_.stride, next_.size, columns.size);
+      });
     }
 
    private:
@@ -36,7 +40,8 @@ struct Input {
 };
 
 struct Output {
-  float* values;
+  void* values;
+  int type;
   int64_t stride;
   bool stream;
 
@@ -45,7 +50,7 @@ struct Output {
    public:
     Writer(const Output& y, Span tokens, Span rows, const float* sums, int width)
         : y_(y),
-          corner_(y.values + tokens.first * y.stride + rows.first),
+          corner_(tokens.first * y.stride + rows.first),
           sums_(sums),
           width_(width),
           tokens_(tokens.size),
@@ -67,26 +72,36 @@ struct Output {
     void write_piece() {
       const int rows = extent(row_, kLineFloats, rows_), tokens = extent(token_, kLanes, tokens_);
       const float* from = sums_ + row_ * width_ + token_;
-      float* to = corner_ + token_ * y_.stride + row_;
+      const int64_t at = corner_ + token_ * y_.stride + row_;
       if (y_.stream && tokens == kLanes) {
-        transpose_square<true>(from, width_, to, y_.stride);
+        transpose_square<true>(from, width_, static_cast<float*>(y_.values) + at, y_.stride);
       } else {
-        prefetch_to_l2<kLanes>(to + kLineFloats, y_.stride);
-        transpose(from, width_, to, y_.stride, rows, tokens);
+        with_type(y_.type, [&](auto number) {
+          auto* to = static_cast<decltype(number)*>(y_.values) + at;
+          WB_UNROLL
+          for (int t = 0; t < kLanes; t++)
+            __builtin_prefetch(to + t * y_.stride + kLineFloats, 0, 2);
+          transpose(from, width_, to, y_.stride, rows, tokens);
+        });
       }
       token_ += kLanes;
       if (token_ >= tokens_) token_ = 0, row_ += kLineFloats;
     }
 
     const Output& y_;
-    float* const corner_;
+    const int64_t corner_;
     const float* const sums_;
     const int width_, tokens_, rows_;
     int finished_ = 0, row_ = 0, token_ = 0;
   };
 };
 
-bool worth_streaming(const float* y, int64_t tokens, int64_t rows) {
+// A matrix that lies transposed is one image, a single line high.
+Grid as_image(int64_t channels, int64_t tokens) {
+  return {1, channels, 0, {{{1, 1, 0, 1}, {1, 1, 0, 1}, {tokens, tokens, 0, 1}}}};
+}
+
+bool worth_streaming(const void* y, int64_t tokens, int64_t rows) {
   return kLanes == kLineFloats && tokens * rows * int64_t{sizeof(float)} >= kStreamBytes &&
          rows % kLineFloats == 0 && reinterpret_cast<uintptr_t>(y) % kLineBytes == 0;
 }
@@ -98,20 +113,31 @@ const char* wb_instruction_set(void) { return wb::kInstructionSet; }
 
 int64_t wb_thread_bytes(void) { return sizeof(wb::Scratch); }
 
-int wb_product(const float* x, int64_t tokens, int64_t x_stride, const void* packed, int64_t rows,
-               int64_t columns, const float* bias, float* y, int threads) {
+int wb_product(const void* x, int type, int64_t tokens, int64_t x_stride, const void* packed,
+               const float* bias, void* y, int y_transposed, int threads) {
   using namespace wb;
-  const Output output{y, rows, worth_streaming(y, tokens, rows)};
-  return multiply(Input{x, columns, x_stride}, tokens, *static_cast<const Packed*>(packed), bias,
-                  output, threads);
+  const auto& weight = *static_cast<const Packed*>(packed);
+  const auto into_y = [&](const auto& input) {
+    if (y_transposed) {
+      return multiply(input, tokens, weight, bias,
+                      ImageOutput{y, type, as_image(weight.rows, tokens)}, threads);
+    }
+    const bool stream = type == WB_FP32 && worth_streaming(y, tokens, weight.rows);
+    return multiply(input, tokens, weight, bias, Output{y, type, weight.rows, stream}, threads);
+  };
+  return unless_out_of_memory([&] {
+    if (x_stride == WB_TRANSPOSED)
+      return into_y(ImageInput{x, type, as_image(weight.columns, tokens)});
+    return into_y(Input{x, type, weight.columns, x_stride});
+  });
 }
 
-int wb_weight_gradient(const float* dy, int64_t dy_stride, const float* x, int64_t x_stride,
+int wb_weight_gradient(const void* dy, int64_t dy_stride, const void* x, int64_t x_stride, int type,
                        int64_t tokens, int64_t rows, int64_t columns, const uint8_t* mask,
-                       float* gradient, int threads) {
+                       float* gradient, float* bias_gradient, int threads) {
   using namespace wb;
-  return WeightGradient(tokens, rows, columns, mask, gradient, threads)
-      .compute(Input{dy, rows, dy_stride}, Input{x, columns, x_stride});
+  return WeightGradient(tokens, rows, columns, mask, gradient, bias_gradient, threads)
+      .compute(Input{dy, type, rows, dy_stride}, Input{x, type, columns, x_stride});
 }
 
 void wb_transpose(const float* from, float* to, int64_t matrices, int64_t rows, int64_t columns,

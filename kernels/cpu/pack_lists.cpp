@@ -5,9 +5,6 @@
 namespace wb {
 namespace {
 
-constexpr int kWords = kListColumns / kWordBits;
-static_assert(kListColumns % kWordBits == 0);
-
 using Bits = uint32_t[kChunkRows][kWords];
 using Stage = float[kChunkRows * kListColumns];
 
@@ -18,15 +15,9 @@ struct Values {
 
   Values(const Weight& w, Span rows, Span columns, Stage& stage)
       : first(w.at(rows.first, columns.first)), stride(w.row_stride) {
-    if (w.column_stride == 1 && columns.size == kListColumns) return;
+    if (w.lies_in_rows() && columns.size == kListColumns) return;
     if (columns.size < kListColumns) std::fill_n(stage, rows.size * kListColumns, 0.0f);
-    if (w.column_stride == 1) {
-      for (int r = 0; r < rows.size; r++) {
-        std::copy_n(first + r * stride, columns.size, stage + r * kListColumns);
-      }
-    } else {
-      transpose(first, w.column_stride, stage, kListColumns, columns.size, rows.size);
-    }
+    w.copy(rows, columns, stage, kListColumns);
     first = stage, stride = kListColumns;
   }
 };
@@ -55,29 +46,11 @@ WB_INLINE void read_bits(const float* row, uint32_t* words) {
   }
 }
 
-WB_INLINE void read_bits(const uint8_t* row, int columns, uint32_t* words) {
-  uint8_t ragged[kListColumns];
-  if (columns < kListColumns) {
-    std::fill(std::copy_n(row, columns, ragged), ragged + kListColumns, 0);
-    row = ragged;
-  }
-  WB_UNROLL
-  for (int word = 0; word < kWords; word++) {
-    uint32_t bits = 0;
-    WB_UNROLL
-    for (int i = 0; i < kWordBits; i += 8) {
-      // The product moves the lowest bit of each byte into the highest byte.
-      bits |= (load<uint64_t>(row + word * kWordBits + i) * 0x0102040810204080u >> 56) << i;
-    }
-    words[word] = bits;
-  }
-}
-
 // A counting sort, by the length of each row's list.
 void order_runs(const Bits& bits, int rows, Chunk& chunk) {
   uint8_t count[kChunkRows], place[kListColumns + 2] = {};
   int longest = 0;
-  chunk.entries = 0;
+  chunk = {chunk.first};
   for (int r = 0; r < rows; r++) {
     int length = 0;
     WB_UNROLL
@@ -107,7 +80,7 @@ WB_INLINE void write_chunk(const Bits& bits, int rows, const Lists& lists, Chunk
     for (int j = 0; j < run.count; j++) {
       asm("" : "+r"(j));  // lists are too short to gain from a vectorised loop
       *values++ = value(run.row, columns[j]);
-      *offsets++ = columns[j] * kListColumnBytes;
+      *offsets++ = columns[j] * kListColumnUnits;
     }
   }
 }

@@ -115,7 +115,7 @@ class StripPacker {
       const uint32_t a = lists[0][i], b = lists[1][i];
       store(out[i].weight, load<uint64_t>(left[a]));
       store(out[i].weight + 2, load<uint64_t>(right[b]));
-      out[i].offsets = (a | b << 16) * kColumnBytes;
+      store(out[i].offsets, (a | b << 16) * kColumnBytes);
     }
     return out + count;
   }
@@ -136,13 +136,7 @@ struct Source : Weight {
   void copy(int64_t row, int64_t column, float* stage) const {
     const int height = extent(row, kStageRows, rows);
     const int width = extent(column, block_columns, columns);
-    if (column_stride == 1) {
-      for (int r = 0; r < height; r++) {
-        std::copy_n(at(row + r, column), width, stage + r * kBlockColumns);
-      }
-    } else {
-      transpose(at(row, column), column_stride, stage, kBlockColumns, width, height);
-    }
+    Weight::copy({row, height}, {column, width}, stage, kBlockColumns);
     std::fill(stage + height * kBlockColumns, stage + kStageRows * kBlockColumns, 0.0f);
   }
 
@@ -151,8 +145,8 @@ struct Source : Weight {
     constexpr int kBlockLines = kBlockColumns / kLineFloats, kChunkLines = kTaskRows / kLineFloats;
     constexpr int kStripLines = kStripRows * kBlockLines;
     if (column_stride == 1) {
-      const float* corner = at(first_row + kStageRows + strip * kStripRows, column);
-      for (int r = 0; r < kStripRows; r++) prefetch_to_l2<kBlockLines>(corner + r * row_stride);
+      const int64_t row = first_row + kStageRows + strip * kStripRows;
+      for (int r = 0; r < kStripRows; r++) prefetch_to_l2<kBlockLines>(at(row + r, column));
     } else {
       constexpr int kRun = 8;
       static_assert(kStripLines % kRun == 0 && kChunkLines % kRun == 0);
@@ -175,7 +169,7 @@ void pack_chunk(const Source& source, int64_t first_row, int64_t block, Packed& 
   alignas(kLineBytes) float stage[kStageRows * kBlockColumns] = {};
   StripPacker packer;
   for (int64_t row = first_row; row < end_row; row += kStageRows) {
-    const bool in_place = source.column_stride == 1 && row + kStageRows <= source.rows &&
+    const bool in_place = source.lies_in_rows() && row + kStageRows <= source.rows &&
                           extent(column, source.block_columns, source.columns) == kBlockColumns;
     if (!in_place) source.copy(row, column, stage);
     const float* values = in_place ? source.at(row, column) : stage;

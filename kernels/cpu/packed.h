@@ -10,12 +10,19 @@
 namespace wb {
 
 struct Weight {
-  const float* values;
+  const void* values;
+  int type;
   int64_t rows, columns, row_stride, column_stride;  // one of the strides is 1
 
+  // To be read only if the type is fp32. Any may be prefetched.
   const float* at(int64_t row, int64_t column) const {
-    return values + row * row_stride + column * column_stride;
+    const int64_t index = row * row_stride + column * column_stride;
+    return reinterpret_cast<const float*>(static_cast<const char*>(values) +
+                                          index * bytes_of(type));
   }
+  bool lies_in_rows() const { return type == WB_FP32 && column_stride == 1; }
+  // Writes stage[row][column], in fp32.
+  void copy(Span rows, Span columns, float* stage, int64_t stride) const;
 };
 
 enum class Format { kStrips, kLists };
@@ -32,6 +39,16 @@ struct Packed {
   char* body() { return reinterpret_cast<char*>(this) + kLineBytes; }
   const char* body() const { return reinterpret_cast<const char*>(this) + kLineBytes; }
 };
+
+// What each format would spend, as a share of a dense product. From a sample of the entries.
+struct Costs {
+  double strips, lists;
+
+  Format cheaper() const { return strips < lists ? Format::kStrips : Format::kLists; }
+};
+
+Costs costs(const Weight& weight);
+Costs costs(const uint8_t* mask, int64_t rows, int64_t columns);
 
 // `taps` consecutive columns belong to one channel of a convolution; for a matrix it is 1.
 int64_t packed_bytes(int64_t rows, int64_t columns, int64_t taps);

@@ -11,7 +11,7 @@
 // A token is a row of a matrix, or an output position of a convolution.
 #pragma once
 
-#include "simd.h"
+#include "transpose.h"
 
 namespace wb {
 
@@ -20,16 +20,24 @@ struct Span {
   int size = 0;
 };
 
-// Memory that the next block will read: `count` runs of `lines` cache lines.
+// Memory that the next block will read: `count` runs of `length` numbers.
 struct Upcoming {
-  const float* corner;
-  int64_t stride;
-  int count, lines;
+  const char* corner = nullptr;
+  int64_t stride = 0;
+  int count = 0, lines = 0;
+
+  Upcoming() = default;
+  template <class Number>
+  Upcoming(const Number* corner, int64_t stride, int count, int64_t length)
+      : corner(reinterpret_cast<const char*>(corner)),
+        stride(stride * sizeof(Number)),
+        count(count),
+        lines(ceil_div(length * sizeof(Number), kLineBytes)) {}
 
   WB_INLINE void prefetch(int run) const {
     if (run >= count) return;
     for (int line = 0; line < lines; line++) {
-      prefetch_to_l2<1>(corner + run * stride + line * kLineFloats);
+      __builtin_prefetch(corner + run * stride + line * kLineBytes, 0, 2);
     }
   }
 };

@@ -7,7 +7,7 @@
 
 namespace wb {
 
-constexpr int kListBandRows = 512;
+constexpr int kListBandRows = 768;
 constexpr int kMostTokens = std::max(kPanelTokens, kListTokens);
 
 // What a thread works in. Strips, lists and gradients lay it out in their own ways.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #if defined(__AVX2__)
@@ -34,8 +35,8 @@ constexpr int kLanes = 16, kPanelVectors = 6, kBlockColumns = 96, kBandRows = 15
 constexpr int kListVectors = 8, kListColumns = 64;
 #elif defined(__AVX2__)
 constexpr char kInstructionSet[] = "avx2";
-constexpr int kLanes = 8, kPanelVectors = 3, kBlockColumns = 256, kBandRows = 1536;
-constexpr int kListVectors = 12, kListColumns = 64;
+constexpr int kLanes = 8, kPanelVectors = 3, kBlockColumns = 192, kBandRows = 1536;
+constexpr int kListVectors = 8, kListColumns = 96;
 #elif defined(__aarch64__)
 constexpr char kInstructionSet[] = "neon";
 constexpr int kLanes = 4, kPanelVectors = 6, kBlockColumns = 256, kBandRows = 1536;
@@ -106,6 +107,9 @@ WB_INLINE void keep_in_register([[maybe_unused]] Floats& v) {
   asm("" : "+v"(v));
 #endif
 }
+
+// Stops the compiler from hoisting later loads, for which it has no registers.
+WB_INLINE void keep_order() { asm volatile("" ::: "memory"); }
 
 // Bit i is set if lane i is not zero. NaN is not zero.
 WB_INLINE uint32_t nonzero_lanes(Floats v) {
@@ -190,14 +194,12 @@ WB_INLINE void interleave(Vector& a, Vector& b) {
 }
 
 // Every other lane of a and b laid end to end.
-template <int First>
-struct Alternate {
-  static constexpr int lane(int i) { return 2 * i + First; }
+struct Even {
+  static constexpr int lane(int i) { return 2 * i; }
 };
 
-template <int First>
-WB_INLINE Floats alternate_lanes(Floats a, Floats b) {
-  return shuffle<Alternate<First>>(a, b, std::make_integer_sequence<int, kLanes>{});
+WB_INLINE Floats even_lanes(Floats a, Floats b) {
+  return shuffle<Even>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
 // Lane i of the result is the sum of the lanes of v[i]. Overwrites the kLanes vectors.
@@ -223,48 +225,6 @@ WB_INLINE void transpose_quads(Vector* v) {
   interleave<2, 4>(v[0], v[2]);
   interleave<2, 4>(v[1], v[3]);
   std::swap(v[1], v[2]);
-}
-
-// Swaps the two off-diagonal Size x Size squares in each square of twice that size.
-template <int Size>
-WB_INLINE void swap_squares(Floats* v) {
-  if constexpr (Size < kLanes) {
-    WB_UNROLL
-    for (int i = 0; i < kLanes; i++) {
-      if (!(i & Size)) interleave<Size, 2 * Size>(v[i], v[i + Size]);
-    }
-    swap_squares<2 * Size>(v);
-  }
-}
-
-template <bool Stream = false>
-WB_INLINE void transpose_square(const float* from, int64_t from_stride, float* to,
-                                int64_t to_stride) {
-  Floats v[kLanes];
-  WB_UNROLL
-  for (int i = 0; i < kLanes; i++) v[i] = load(from + i * from_stride);
-  WB_UNROLL
-  for (int i = 0; i < kLanes; i += 4) transpose_quads(v + i);
-  swap_squares<4>(v);
-  WB_UNROLL
-  for (int i = 0; i < kLanes; i++)
-    Stream ? stream(to + i * to_stride, v[i]) : store(to + i * to_stride, v[i]);
-}
-
-// to[c][r] = from[r][c], for any size. Touches nothing outside the two rectangles.
-inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride,
-                      int rows, int columns) {
-  const int whole_rows = rows / kLanes * kLanes, whole_columns = columns / kLanes * kLanes;
-  for (int r = 0; r < whole_rows; r += kLanes) {
-    for (int c = 0; c < whole_columns; c += kLanes) {
-      transpose_square(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
-    }
-  }
-  for (int r = whole_columns == columns ? whole_rows : 0; r < rows; r++) {
-    for (int c = r < whole_rows ? whole_columns : 0; c < columns; c++) {
-      to[c * to_stride + r] = from[r * from_stride + c];
-    }
-  }
 }
 
 }  // namespace wb

@@ -32,10 +32,8 @@ WB_INLINE void multiply_matching(Floats (&sums)[kStripRows][V], const float* til
                          splat_bits(front >> 32));
     feed<row[2], row[3]>(sums, columns + (back >> 48), splat(m.weight[2]), splat_bits(back));
   } else {
-    const uint32_t offsets = m.offsets;
-    feed<row[0], row[1]>(sums, columns + (offsets & 0xffff), splat(m.weight[0]),
-                         splat(m.weight[1]));
-    feed<row[2], row[3]>(sums, columns + (offsets >> 16), splat(m.weight[2]), splat(m.weight[3]));
+    feed<row[0], row[1]>(sums, columns + m.offsets[0], splat(m.weight[0]), splat(m.weight[1]));
+    feed<row[2], row[3]>(sums, columns + m.offsets[1], splat(m.weight[2]), splat(m.weight[3]));
   }
 }
 

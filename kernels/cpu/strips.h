@@ -27,7 +27,7 @@ constexpr int kPanelTokens = kPanelVectors * kLanes;
 
 struct Matching {
   float weight[kStripRows];
-  uint32_t offsets;  // bytes from the start of the input tile to each side's column, 16 bits each
+  uint16_t offsets[2];  // bytes from the start of the input tile to each side's column
 };
 constexpr uint32_t kColumnBytes = kPanelTokens * sizeof(float);
 static_assert(kBlockColumns * kColumnBytes <= UINT16_MAX);

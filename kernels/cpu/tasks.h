@@ -35,6 +35,15 @@ int run_tasks(int64_t count, int threads, Work work) {
   return failed;
 }
 
+template <class Work>
+int unless_out_of_memory(Work work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}
+
 // Where part `part` of `parts` starts, when `size` is cut evenly at multiples of `unit`.
 constexpr int64_t part_start(int64_t part, int64_t parts, int64_t size, int unit) {
   return std::min(size, part * ceil_div(size, unit) / parts * unit);

@@ -38,6 +38,11 @@ const char* wb_select(const void* weight, int type, int64_t rows, int64_t column
 const char* wb_restore(void* weight, const void* latent, const uint8_t* mask, void* grad,
                        float decay, int type, int64_t size, int device, void* stream);
 
+// Keeps 2 of every 4 tokens of each feature, by common/mvue_rule.h. dy and `estimate` are a
+// contiguous (4 * groups, features), and `draws` is (groups, features), a multiple of 8 wide.
+const char* wb_mvue(const void* dy, const float* draws, void* estimate, int element, int64_t groups,
+                    int64_t features, int device, void* stream);
+
 // Bit i is set if wb_gemm's tile shape i fits in this device's shared memory.
 const char* wb_tiles(int* tiles, int device, void* stream);
 

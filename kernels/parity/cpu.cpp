@@ -14,9 +14,9 @@ Floats product(const Problem& p, bool back, const Floats& x, const Floats& weigh
   if (p.linear) {
     const int64_t rows = back ? p.inputs : p.outputs, columns = back ? p.outputs : p.inputs;
     std::vector<char> packed(wb_packed_bytes(rows, columns));
-    wb_pack(weight.data(), rows, columns, back ? 1 : columns, back ? rows : 1, packed.data(),
-            kThreads);
-    failed = wb_product(x.data(), p.batch, columns, packed.data(), rows, columns, shift, y.data(),
+    wb_pack(weight.data(), WB_FP32, rows, columns, back ? 1 : columns, back ? rows : 1,
+            packed.data(), kThreads);
+    failed = wb_product(x.data(), WB_FP32, p.batch, columns, packed.data(), shift, y.data(), false,
                         kThreads);
   } else {
     std::vector<char> packed(wb_convolution_packed_bytes(&p, back));
@@ -47,11 +47,11 @@ std::optional<Floats> weight_gradient(const Problem& p, const Floats& dy, const 
                                       const Mask* mask) {
   Floats gradient(p.weight_count());
   const uint8_t* kept = mask ? mask->data() : nullptr;
-  const int failed = p.linear
-                         ? wb_weight_gradient(dy.data(), p.outputs, x.data(), p.inputs, p.batch,
-                                              p.outputs, p.inputs, kept, gradient.data(), kThreads)
-                         : wb_convolution_weight_gradient(&p, dy.data(), x.data(), kept,
-                                                          gradient.data(), kThreads);
+  const int failed =
+      p.linear ? wb_weight_gradient(dy.data(), p.outputs, x.data(), p.inputs, WB_FP32, p.batch,
+                                    p.outputs, p.inputs, kept, gradient.data(), nullptr, kThreads)
+               : wb_convolution_weight_gradient(&p, dy.data(), x.data(), kept, gradient.data(),
+                                                kThreads);
   require(!failed, "out of memory");
   return gradient;
 }

@@ -55,17 +55,6 @@ def test_on_an_amd_gpu_auto_runs_masked(monkeypatch):
         backends.resolve("cutlass", torch.device("cuda", 0))
 
 
-def test_auto_takes_the_kernel_only_where_it_pays(products):
-    model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 16))
-    report = wb.sparsify(model, pattern="2:4t").report()
-    assert [record.backend for record in report.values()] == ["cpu", "masked"]
-    assert "dense is faster" in report["1.weight"].note
-    least = int(report["0.weight"].note.split()[-2])
-    model(torch.randn(least - 1, 512))
-    model(torch.randn(least, 512))
-    assert products == [(least, 512)]
-
-
 def test_a_named_back_end_always_runs_and_says_where_it_cannot(products):
     model = nn.ModuleList([nn.Linear(8, 8), nn.LSTMCell(8, 8), nn.Linear(8, 8).double()])
     report = wb.sparsify(model, backend="cpu").report()

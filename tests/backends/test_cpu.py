@@ -11,6 +11,8 @@ import workbench as wb
 from tests.oracles import greedy_mask, integers
 from tests.processes import python
 from workbench import backends
+from workbench.backends.convolver import STOCK
+from workbench.native.problem import Problem
 from workbench.patterns import NM
 
 
@@ -148,3 +150,55 @@ def test_the_passes_around_a_step(cpu, shape):
 
     cpu.apply_mask_(weight, ~mask, latent.zero_())
     assert torch.equal(weight, dense * ~mask) and torch.equal(latent, dense)
+
+
+MASKS = ["2:4t", "2:4", "1:4", "4:2:8", 0.0, 0.05, 0.7, 1.0]
+
+
+@pytest.mark.parametrize("pattern", MASKS)
+def test_the_weight_gradient_inside_any_mask(cpu, pattern):
+    for tokens, rows, columns in [(1, 1, 1), (97, 530, 70), (3, 5, 1030), *random_sizes(5)]:
+        mask = sparse_integers(rows, columns, pattern) != 0
+        dy, x = integers(tokens, rows), integers(tokens, columns)
+        dbias = torch.empty(rows)
+        assert torch.equal(cpu.kernels.weight_gradient(dy, x, mask, dbias), dy.T @ x * mask)
+        assert torch.equal(dbias, dy.sum(0))
+    assert torch.equal(cpu.kernels.weight_gradient(dy, x, None), dy.T @ x)
+
+
+@pytest.mark.parametrize("pattern", MASKS)
+def test_one_token_on_a_weight_packed_once(cpu, pattern):
+    for _, rows, columns in [(1, 1, 1), (1, 3, 1030), (1, 2, 70_000), *random_sizes(5)]:
+        weight, bias, x = (
+            sparse_integers(rows, columns, pattern),
+            integers(rows),
+            integers(1, columns),
+        )
+        y = cpu.convolver.fixed(weight, False)(Problem(1, 1, columns, rows), x, bias)
+        assert torch.equal(y, x @ weight.T + bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("pattern", ["2:4t", 0.1])
+def test_sixteen_bits_are_rounded_once_and_never_copied(cpu, dtype, pattern):
+    weight, x, dy = sparse_integers(77, 301, pattern), 9 * integers(45, 301), integers(45, 77)
+    wanted = [t.to(dtype) for t in (x @ weight.T, dy @ weight, dy.T @ x, x[:1] @ weight.T)]
+    weight, x, dy = (t.to(dtype) for t in (weight, x, dy))
+    p, products = Problem(45, 1, 301, 77), cpu.convolver
+    with torch.profiler.profile() as profile:
+        results = [products.forward(p, x, weight, None), products.back(p, dy, weight, None)]
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+    results.append(products.weight_gradient(p, dy, x, None))
+    results.append(products.fixed(weight, False)(p._replace(batch=1), x[:1], None))
+    torch.testing.assert_close(results, wanted, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_native_estimate_is_torchs_bit_for_bit(cpu, dtype):
+    for dy in (torch.randn(37, 101), integers(400, 64, most=2), torch.randn(8, 9) * 1e-30):
+        dy, draws = dy.to(dtype), torch.rand(-(-len(dy) // 4), dy.shape[1])
+        assert torch.equal(cpu.convolver.estimate(dy, draws), STOCK.estimate(dy, draws))
+    for bad in (math.inf, math.nan):
+        for place in range(4):
+            dy = torch.ones(4, 1, dtype=dtype).index_fill(0, torch.tensor(place), bad)
+            assert not cpu.convolver.estimate(dy, torch.rand(1, 1)).isfinite().all()

@@ -1,20 +1,22 @@
 """That the benchmark runs and checks its results. No test looks at a speed."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 import workbench as wb
-from tests.processes import python
+from tests.processes import TINY, python
 from workbench import backends
 from workbench._timing import interleave
 from workbench.benchmarks.command import bench_command
+from workbench.benchmarks.patterns import CURVE
 
 
 def test_it_reports_every_case_as_a_table_and_as_json():
     said = python("-m", "workbench.bench", "--quick", "--rounds", 2, "--threads", 1, "--json")
     results = json.loads(said.stdout)
-    assert results["environment"]["threads"] == 1 and len(results["speed"]) == 15
+    assert results["environment"]["threads"] == 1 and len(results["speed"]) == 33
     for row in results["speed"]:
         assert row["work"] in said.stderr and f"{row['speedup']:.2f}x" in said.stderr
     assert results["memory"]["dense_mb"] > 0 and results["budget"][0]["budget"] in said.stderr
@@ -22,11 +24,13 @@ def test_it_reports_every_case_as_a_table_and_as_json():
     assert (len(results["masks"]), len(results["statistics"])) == (11, 5)
 
 
-@pytest.mark.parametrize("group", ["forward", "products", "layer", "step"])
+@pytest.mark.parametrize("group", ["forward", "products", "layer", "patterns", "step"])
 def test_a_wrong_result_is_not_timed(group, monkeypatch):
     kernels = backends.load_cpu().kernels
     product = kernels.product
-    monkeypatch.setattr(kernels, "product", lambda *arguments: product(*arguments) * 1.001)
+    monkeypatch.setattr(
+        kernels, "product", lambda *given, **named: product(*given, **named) * 1.001
+    )
     with pytest.raises(wb.BackendError, match="differs from stock torch"):
         bench_command(["--quick", "--only", group])
 
@@ -34,6 +38,23 @@ def test_a_wrong_result_is_not_timed(group, monkeypatch):
 def test_the_views_on_request(capsys):
     bench_command(["--quick", "--only", "views", "--json"])
     assert len(json.loads(capsys.readouterr().out)["views"]) == 9
+
+
+def test_ones_own_shape_pattern_and_experiment(capsys):
+    own = "--shape 24x40 8x8 --tokens 7 --pattern block:4x4 --sparsity 0.5 --only patterns"
+    bench_command([*own.split(), "--rounds", "2", "--exp", " ".join(TINY), "--json"])
+    first, second, step = json.loads(capsys.readouterr().out)["speed"]
+    assert (first["shape"], second["shape"], first["tokens"]) == ("24x40", "8x8", 7)
+    assert "50% block:4x4" in first["work"] and {"masked", "CSR"} <= set(first["peers"])
+    assert step["work"].startswith("step of +exp=smoke") and "method=dense" in step["shape"]
+
+
+def test_the_plot_and_what_runs_on_request(capsys):
+    words = "--quick --shape 32x32 --rounds 2 --only scaling auto --plot speed.png --json"
+    bench_command(words.split())
+    results = json.loads(capsys.readouterr().out)
+    assert (len(results["scaling"]), len(results["speed"])) == (6, 1 + len(CURVE))
+    assert Path("speed.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_sides_take_turns():
@@ -44,7 +65,14 @@ def test_the_sides_take_turns():
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("--only stpe", "Did you mean 'step'"), ("--json no/folder", "a folder that exists")],
+    [
+        ("--only stpe", "Did you mean 'step'"),
+        ("--json no/folder", "a folder that exists"),
+        ("--shape 8by8", "outputs by inputs"),
+        ("--tokens 0", "at least 1"),
+        ("--plot speed.txt", "kind of picture"),
+        ("--pattern 4:2", "Did you mean '2:4'"),
+    ],
 )
 def test_refusals(words, message):
     with pytest.raises(wb.InputError, match=message):

@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensorMode
 
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
 from workbench.nn._accelerated import accelerate
+from workbench.nn._setup import Setup
 
 KINDS = (SemiSparseLinear, SemiSparseActivationLinear, "2:4", "2:4t")
 HALF = {"device": "cuda", "dtype": torch.bfloat16}
@@ -24,7 +25,7 @@ HALF = {"device": "cuda", "dtype": torch.bfloat16}
 def make(kind, backend):
     if isinstance(kind, str):
         layer = nn.Linear(72, 100, **HALF)
-        accelerate(layer, backend, kind)
+        accelerate(layer, "weight", Setup(backend, kind))
     else:
         layer = kind(72, 100, **HALF)
         layer.backend = backend  # naming it earlier would ask for a real GPU

@@ -28,7 +28,7 @@ from workbench.tracking.environment import describe_environment
 SUITES = {
     "eager": "test_parity and not compiled",
     "compiled": "test_parity and compiled",
-    "convolutions and cases": "test_convolutions",
+    "convolutions and cases": "test_convolutions or test_estimates",
     "side stream": "test_streams and side_stream",
     "graph": "test_streams and graph",
     "training": "test_learner or test_trainer or (test_streams and not side_stream and not graph)",

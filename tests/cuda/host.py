@@ -83,7 +83,7 @@ def library(arch, sanitized=False):
         with ThreadPoolExecutor(4) as pool:
             gemm = functools.partial(compile_one, HERE / "host_gemm.cu")
             jobs = [pool.submit(cache.cached, f"host-gemm-{key}", gemm)]
-            for name in ("pack", "latent", "repair"):
+            for name in ("pack", "latent", "repair", "mvue"):
                 source, target = KERNELS / f"cuda/{name}.cu", path.with_name(f"{name}.o")
                 jobs.append(pool.submit(compile_one, source, target, *flags))
         objects = [f"-Xlinker={job.result()}" for job in jobs[:1]] + [j.result() for j in jobs[1:]]

@@ -77,6 +77,6 @@ def test_auto_times_a_convolution_and_says_so(pretend, times, backend):
     for _ in range(2):
         model(torch.randn(2, 8, 6, 6, dtype=B16))
     narrow, wide = sparsifier.report().values()
-    assert (narrow.backend, narrow.note) == ("masked", "dense is faster below 32 channels")
+    assert (narrow.backend, narrow.note) == ("masked", "dense is faster below 16 channels")
     assert wide.backend == backend and "timed against dense at 32 tokens" in wide.note
     assert gpu.timings == 1

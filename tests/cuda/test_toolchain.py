@@ -36,7 +36,7 @@ def dump(library, option):
 
 def test_no_kernel_spills(built):
     usage = re.findall(r"REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump(built[1], "-res-usage"))
-    assert len(usage) == 6 + 12 + 9 + 3 + 4  # GEMMs, pack, select, restore, repair
+    assert len(usage) == 6 + 12 + 9 + 3 + 4 + 2  # GEMMs, pack, select, restore, repair, MVUE
     assert set(usage) == {("0", "0")}
 
 
@@ -136,7 +136,7 @@ def sanitized(*arguments, status=0):
 
 
 def test_the_kernels_under_the_sanitizers():
-    chosen = "test_pack or any_layout or unaligned or cannot_see or training_matches"
+    chosen = "test_pack or any_layout or unaligned or cannot_see or estimate or training_matches"
     said = sanitized("-m", "pytest", CHECKOUT / "tests/cuda", "-qsx", "-m", "cuda", "-k", chosen)
     assert int(re.search(r"(\d+) passed", said.stdout)[1]) > 300
 

@@ -33,6 +33,13 @@ Floats integers(int count) {
   return values;
 }
 
+Floats transposed(const Floats& matrix, size_t rows) {
+  Floats result(matrix.size());
+  const size_t columns = matrix.size() / rows;
+  for (size_t i = 0; i < matrix.size(); i++) result[i % columns * rows + i / columns] = matrix[i];
+  return result;
+}
+
 Mask greedy(const Floats& weight, Size s, bool transposable, bool by_sign) {
   const auto score = [&](int i) { return by_sign ? weight[i] : std::fabs(weight[i]); };
   std::vector<int> order(weight.size()), in_row(weight.size()), in_column(weight.size());
@@ -51,9 +58,10 @@ void check_product(const Floats& weight, Size s, int row_stride, int column_stri
   const Floats x = integers(s.tokens * s.columns), bias = integers(s.rows);
   std::vector<char> packed(wb_packed_bytes(s.rows, s.columns));
   Floats y(s.tokens * s.rows), expected(y.size());
-  wb_pack(weight.data(), s.rows, s.columns, row_stride, column_stride, packed.data(), kThreads);
-  const int status = wb_product(x.data(), s.tokens, s.columns, packed.data(), s.rows, s.columns,
-                                bias.data(), y.data(), kThreads);
+  wb_pack(weight.data(), WB_FP32, s.rows, s.columns, row_stride, column_stride, packed.data(),
+          kThreads);
+  int status = wb_product(x.data(), WB_FP32, s.tokens, s.columns, packed.data(), bias.data(),
+                          y.data(), false, kThreads);
   for (int t = 0; t < s.tokens; t++) {
     for (int r = 0; r < s.rows; r++) {
       float sum = bias[r];
@@ -64,6 +72,19 @@ void check_product(const Floats& weight, Size s, int row_stride, int column_stri
     }
   }
   require(status == 0 && y == expected, "the product", s);
+
+  const Floats turned = transposed(x, s.tokens);
+  status = wb_product(turned.data(), WB_FP32, s.tokens, WB_TRANSPOSED, packed.data(), bias.data(),
+                      y.data(), true, kThreads);
+  require(status == 0 && y == transposed(expected, s.tokens), "the transposed product", s);
+
+  std::vector<char> once(
+      wb_vector_packed_bytes(weight.data(), WB_FP32, s.rows, s.columns, row_stride, column_stride));
+  wb_pack_vector(weight.data(), WB_FP32, s.rows, s.columns, row_stride, column_stride, once.data(),
+                 kThreads);
+  Floats first(s.rows);
+  status = wb_vector_product(x.data(), WB_FP32, once.data(), bias.data(), first.data(), kThreads);
+  require(status == 0 && std::equal(first.begin(), first.end(), expected.begin()), "one token", s);
 }
 
 void check_rule(Size s, bool transposable, bool by_sign) {
@@ -147,6 +168,53 @@ void check_transpose(Size s) {
   require(to == expected, "the transposition", s);
 }
 
+// Every 16-bit number, times 1, 1.5 and a little over 1, against rounding done in doubles.
+void check_rounding(int type) {
+  const int digits = type == WB_FP16 ? 10 : 7, bias = type == WB_FP16 ? 15 : 127, count = 1 << 16;
+  const auto value = [&](int bits) {
+    const int exponent = (bits & 0x7fff) >> digits, fraction = bits & ((1 << digits) - 1);
+    const double size = exponent > 2 * bias ? (fraction ? NAN : INFINITY)
+                                            : std::ldexp(fraction + (exponent ? 1 << digits : 0),
+                                                         std::max(exponent, 1) - bias - digits);
+    return bits >> 15 ? -size : size;
+  };
+  std::vector<uint16_t> x(count), y(3 * count);
+  std::iota(x.begin(), x.end(), 0);
+  const Floats weight = {1, 1.5, 1 + 0x1p-7};
+  std::vector<char> packed(wb_packed_bytes(3, 1));
+  wb_pack(weight.data(), WB_FP32, 3, 1, 1, 1, packed.data(), kThreads);
+  wb_product(x.data(), type, count, WB_TRANSPOSED, packed.data(), nullptr, y.data(), true,
+             kThreads);
+  for (int i = 0; i < 3 * count; i++) {
+    const double exact = value(i % count) * weight[i / count], found = value(y[i]);
+    double rounded = exact;
+    if (std::isfinite(exact) && exact != 0) {
+      const double step = std::ldexp(1, std::max(std::ilogb(exact), 1 - bias) - digits);
+      rounded = std::nearbyint(exact / step) * step;
+      if (std::fabs(rounded) >= std::ldexp(1, bias + 1)) rounded *= INFINITY;
+    }
+    require(found == rounded || (std::isnan(found) && std::isnan(exact)), "rounding", {i, type, 0});
+  }
+}
+
+// Over evenly spaced draws, the estimate's mean is the gradient.
+void check_mvue(Size s) {
+  constexpr int kDraws = 64;
+  const Floats dy = integers(s.tokens * s.rows);
+  Floats estimate(dy.size()), mean(dy.size());
+  for (int draw = 0; draw < kDraws; draw++) {
+    const Floats draws((s.tokens + 3) / 4 * s.rows, (draw + 0.5f) / kDraws);
+    wb_mvue(dy.data(), draws.data(), estimate.data(), WB_FP32, s.tokens, s.rows, kThreads);
+    std::vector<int> kept(draws.size());
+    for (size_t i = 0; i < dy.size(); i++) {
+      mean[i] += estimate[i] / kDraws;
+      require((kept[i / s.rows / 4 * s.rows + i % s.rows] += estimate[i] != 0) <= 2, "2 of 4", s);
+    }
+  }
+  for (size_t i = 0; i < dy.size(); i++)
+    require(std::fabs(mean[i] - dy[i]) <= 8.0 / kDraws, "MVUE", s);
+}
+
 int up_to(int most) { return 1 + generator() % most; }
 
 }  // namespace
@@ -157,9 +225,16 @@ int main() {
   for (const Size s : sizes) {
     for (int rule = 0; rule < 4; rule++) check_rule(s, rule & 1, rule & 2);
     check_product(integers(s.rows * s.columns), s, s.columns, 1);
+    Floats sparse = integers(s.rows * s.columns);
+    for (float& value : sparse) value *= generator() % 8 == 0;
+    check_product(sparse, s, s.columns, 1);
+    check_product(sparse, {s.tokens, s.columns, s.rows}, 1, s.columns);
     check_transpose(s);
     check_census(s, s.tokens % 2 ? 4 : 7);
   }
+  check_rounding(WB_FP16);
+  check_rounding(WB_BF16);
+  check_mvue({23, 37, 1});
   check_census({1, 2, 4100}, 4);
   check_best({1, 7, 139}, 2, 4);
   check_best({1, 20, 22}, 2, 3);

@@ -31,7 +31,7 @@ NEEDS = {"haswell": "avx2", "skylake-avx512": "avx512vl", "icelake-server": "avx
 def compile_and_check(name, compiler, *flags, emulator=(), runs=True):
     """Each build runs against plain loops, and in the parity program against stock torch."""
     command = [compiler, *COMMON_FLAGS, "-fopenmp", "-Wall", "-Werror", *flags]
-    run(*command, "-c", CHECKOUT / "kernels/cpu/library.cpp")
+    run(*command, *([] if runs else ["-O0"]), "-c", CHECKOUT / "kernels/cpu/library.cpp")
     if not runs:
         pytest.skip("it compiles, but this processor cannot run it")
     run(*command, "-O1", "library.o", Path(__file__).with_name("check.cpp"), "-o", "check")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.oracles import greedy_mask
-from workbench import InputError
+from workbench import InputError, sparsify
 from workbench.models import CNN, GPT, MLP, ResNet
 from workbench.nn._relu2 import squared_relu
 
@@ -55,3 +55,24 @@ def test_a_convolutional_model_takes_any_image(cls, size):
     assert cls(2, 7, widths=[4, 6, 8, 8])(torch.randn(3, 2, *size)).shape == (3, 7)
     with pytest.raises(InputError, match="widths must hold at least 1"):
         cls(2, 7, widths=[])
+
+
+@pytest.mark.parametrize("options", [{"method": "dense"}, {"layers": "*.up"}, {}], ids=str)
+def test_the_2to4_activation_is_the_sparse_operand_while_its_weight_is_dense(options, products):
+    block = GPT(16, context=8, width=8, depth=1, heads=1, activation="relu2_2to4").blocks[0].mlp
+    model, x = torch.nn.Sequential(block), torch.randn(5, 8, requires_grad=True)
+    sparsifier = sparsify(model, backend="cpu", **options)
+
+    def results():
+        y = model(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+
+    ours, note = results(), sparsifier.report()["0.down.weight"].note or ""
+    assert (
+        ((8, 32) in products)
+        == ("2:4 input is the sparse operand, on cpu" in note)
+        == bool(options)
+    )
+    sparsifier.finalize()
+    assert type(block.down) is torch.nn.Linear
+    torch.testing.assert_close(ours, results(), atol=1e-9, rtol=1e-4)

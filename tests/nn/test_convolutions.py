@@ -24,9 +24,12 @@ def native(monkeypatch):
     kernels, calls = backends.load_cpu().kernels, []
     call = kernels._call
 
+    def is_mask(argument):
+        return isinstance(argument, torch.Tensor) and argument.dtype == torch.bool
+
     def record(name, *arguments):
         if "pack" not in name and ("convol" in name or "gradient" in name):
-            calls.append(name + " masked" * ("gradient" in name and arguments[-2] is not None))
+            calls.append(name + " masked" * ("gradient" in name and any(map(is_mask, arguments))))
         call(name, *arguments)
 
     monkeypatch.setattr(kernels, "_call", record)
@@ -131,27 +134,6 @@ def test_another_device_and_an_empty_batch_are_torchs_business(native):
     assert layer(torch.ones(0, 4, 6, 6)).shape == (0, 8, 4, 4)
     assert layer(torch.ones(1, 4, 6, 6, device="meta")).is_meta
     assert not native
-
-
-def test_auto_leaves_what_is_faster_dense_and_says_so(native):
-    model = nn.ModuleDict(
-        {
-            "depthwise": nn.Conv2d(64, 64, 3, groups=64),
-            "narrow": nn.Conv2d(8, 64, 3),
-            "wide": nn.Conv2d(64, 64, 3, padding=1),
-        }
-    )
-    report = wb.sparsify(model, pattern="unstructured", sparsity=0.8).report()
-    assert [record.backend for record in report.values()] == ["masked", "masked", "cpu"]
-    assert "depthwise" in report["depthwise.weight"].note
-    assert "channels" in report["narrow.weight"].note
-    least = int(re.search(r"below (\d+)", report["wide.weight"].note)[1])
-    for name, channels, pixels in (("depthwise", 64, 9000), ("narrow", 8, 9000)):
-        model[name](torch.ones(1, channels, 3, pixels))
-    model["wide"](torch.ones(1, 64, 1, least - 1))
-    assert not native
-    model["wide"](torch.ones(1, 64, 1, least))
-    assert native == ["wb_convolve"]
 
 
 def test_a_subclass_with_its_own_forward_keeps_it():
@@ -269,13 +251,12 @@ def test_compiled_with_dynamic_shapes(pair, options, native):
 def test_opcheck(form, mode):
     x, weight = torch.randn(2, 4, 5, 6).to(memory_format=form), torch.randn(6, 4, 3, 1)
     spec = ("cpu", "2:4", mode, 3, False, None, None, False, 1, "zeros", *[[1, 1]] * 4, [0, 0])
+    rest = None, None, None, True, True, *spec
     leaves = [t.requires_grad_() for t in (x, weight, torch.randn(6))]
-    verdicts = torch.library.opcheck(
-        torch.ops.workbench.layer_product, (*leaves, None, True, *spec)
-    )
+    verdicts = torch.library.opcheck(torch.ops.workbench.layer_product, (*leaves, *rest))
     assert set(verdicts.values()) == {"SUCCESS"}
     with pytest.raises(wb.InputError, match="matching shapes"):
-        torch.ops.workbench.layer_product(x[:, :3], weight, None, None, True, *spec)
+        torch.ops.workbench.layer_product(x[:, :3], weight, None, *rest)
 
 
 def test_rigl_takes_the_whole_gradient_only_on_steps_that_grow(native):

@@ -6,7 +6,7 @@ from torch import nn
 
 import workbench as wb
 from tests.oracles import integers, mlp, train
-from workbench.nn._mvue import estimate
+from workbench.backends.mvue import estimate
 from workbench.sparsity.methods import BY_NAME
 
 DRAWS = 3000  # evenly spaced, so a mean over them is an integral
@@ -102,3 +102,18 @@ def test_under_autocast():
     grad = trained(autocast=True, backend="cpu")
     assert grad.dtype == torch.float32
     assert torch.cosine_similarity(grad.flatten(), trained().flatten(), 0) > 0.95
+
+
+def test_the_weight_gradient_is_a_sparse_product_over_the_tokens(products):
+    model = nn.Linear(12, 8)
+    train(model, with_mvue(model, backend="cpu"), 1, torch.randn(20, 12))
+    assert products == [(20, 12), (12, 20)]
+
+
+def test_a_second_derivative_and_torch_func():
+    model, x = nn.Linear(8, 8), torch.randn(4, 8, requires_grad=True)
+    with_mvue(model, backend="cpu")
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    assert torch.equal(torch.autograd.grad(slope.sum(), model.weight)[0], torch.full((8, 8), 4.0))
+    with pytest.raises(wb.InputError, match="cannot follow this method's backward pass"):
+        torch.func.grad(lambda x: model(x).sum())(x)

@@ -33,7 +33,8 @@ def test_smoke_runs(source):
     where = run(own, "-c", "from workbench import _paths; print(_paths.shipped('conf'))", **clean)
     assert Path(where.stdout.strip()).is_relative_to(Path("env").absolute())
 
-    said = run(own, "-m", "workbench.run", "+exp=smoke", "out=run", WORKBENCH_CACHE="new", **clean)
+    words = "+exp=smoke", "backend=cpu", "out=run"
+    said = run(own, "-m", "workbench.run", *words, WORKBENCH_CACHE="new", **clean)
     summary = wb.load_run("run").summary
     assert "compiling" in said.stderr and summary["status"] == "finished"
     assert summary["layers"]["blocks.0.mlp.up.weight"]["backend"] == "cpu"

@@ -21,12 +21,23 @@ def blocks(page, language):
 
 def test_the_readme_loop():
     (loop,) = blocks("README.md", "python")
-    assert re.search(r"2.weight +2:4t +cpu +5\d", python("-c", loop).stdout)
+    assert re.search(
+        r"2.weight +2:4t +\w+ +5\d.*timed against dense at 1024 tokens", python("-c", loop).stdout
+    )
 
 
 @pytest.mark.parametrize(
     "page",
-    ["patterns", "schedules", "extending", "library", "notebooks", "parity", "shrinking", "memory"],
+    [
+        "patterns",
+        "schedules",
+        "extending",
+        "library",
+        "notebooks",
+        "parity",
+        "shrinking",
+        "memory",
+    ],
 )
 def test_the_examples(page, monkeypatch):
     monkeypatch.setattr(registry, "_added", [])

@@ -148,17 +148,6 @@ def test_the_target_is_met_whatever_the_length_and_the_interval(seed):
     assert zeros == sorted(zeros) and zeros[-1] == 45
 
 
-def test_the_kernel_takes_over_once_the_ramp_makes_it_pay():
-    model = nn.Linear(128, 128)
-    optimizer = torch.optim.SGD(model.parameters())
-    sparsifier = wb.sparsify(model, optimizer, "gmp", "unstructured", 0.8, "linear", total_steps=4)
-    seen = []
-    for _ in range(3):
-        optimizer.step()
-        seen.append((sparsifier.report()["weight"].backend, type(model) is nn.Linear))
-    assert seen == [("masked", True), ("cpu", False), ("cpu", False)]
-
-
 def test_stepping_down_needs_n_m():
     with pytest.raises(wb.InputError, match="does not suit pattern 'unstructured'"):
         zeros_over_time("step_down", 8)

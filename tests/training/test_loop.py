@@ -20,7 +20,7 @@ def weights(run):
 
 
 def test_smoke_learns_on_the_kernel_and_says_what_it_did(products, capsys):
-    run = wb.train("+exp=smoke", "wandb.mode=disabled")
+    run = wb.train("+exp=smoke", "backend=cpu", "wandb.mode=disabled")
     metrics, shown = run.summary["metrics"], capsys.readouterr()
     assert run.history[0]["train/loss"] > 5 > 4 > metrics["eval/loss"]
     assert len(products) >= 20 * 4 * 2

@@ -4,15 +4,19 @@ A transposed convolution has the same three in other roles: its forward pass is 
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from workbench.backends.dense import dense_weight_gradient
+from workbench.backends.mvue import estimate_rows
 from workbench.native.problem import Problem
 
 _aten = torch.ops.aten
+# A product by one weight, of the problem, the input and the bias.
+Fixed = Callable[[Problem, Tensor, Tensor | None], Tensor]
 
 
 class Layout(NamedTuple):
@@ -32,6 +36,7 @@ class Convolver:
 
     name = "masked"
     takes_fp32 = True
+    serves_again = True  # it holds nothing that is true of one call only
 
     def forward(self, p: Problem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not p.kernel:
@@ -54,6 +59,24 @@ class Convolver:
         geometry = _geometry(p, False, [0] * len(p.kernel))
         return _aten.convolution_backward(dy, x, weight, None, *geometry, [False, True, False])[1]
 
+    def with_bias_gradient(
+        self, p: Problem, dy: Tensor, x: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.weight_gradient(p, dy, x, mask), bias_gradient(dy)
+
+    def fixed(self, weight: Tensor, back: bool) -> Fixed:
+        """`forward` or `back` by a weight that will not change, and so may be packed once."""
+        product = self.back if back else self.forward
+        return lambda p, x, bias: product(p, x, weight, bias)
+
+    def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
+        """MVUE's 2:4 estimate of dy: (tokens, features)."""
+        return estimate_rows(dy, draws)
+
+    def estimated_gradient(self, p: Problem, dy: Tensor, x: Tensor) -> Tensor:
+        """The whole weight gradient, of a dy that is such an estimate."""
+        return self.weight_gradient(p, dy, x, None)
+
     def scratch(self, p: Problem, layout: Layout) -> int:
         """The most bytes that any of the three holds at once, beside its operands and result."""
         if not p.kernel:
@@ -61,6 +84,10 @@ class Convolver:
         # torch reorders every operand, and for some shapes unfolds the input.
         unfolded = p.tokens * p.groups * p.inputs * math.prod(p.kernel)
         return layout.width * (2 * p.numbers + unfolded)
+
+
+def bias_gradient(dy: Tensor) -> Tensor:
+    return dy.sum([0, *range(2, dy.ndim)])
 
 
 def _geometry(p: Problem, transposed: bool, output_padding: list[int]) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""Our own vectorised kernels. They compute in fp32, and 16-bit tensors are converted for them."""
+"""Our own vectorised kernels. They compute in fp32, and convert 16-bit numbers as they go."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,19 +9,15 @@ from workbench._errors import BackendError
 from workbench.backends.census import Census, Totals
 from workbench.backends.convolver import STOCK
 from workbench.backends.cpu_convolver import CpuConvolver
-from workbench.backends.dense import has_fast_dense_product
 from workbench.backends.masked import MASKED, MaskedBackend
+from workbench.backends.timings import Timings
 from workbench.native.cpu import CpuKernels
 from workbench.native.problem import Problem
 from workbench.patterns import NM, Pattern
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-# Where forward + backward breaks even with dense torch (docs/performance.md): packing costs what
-# the kernel saves on _PACKING_TOKENS tokens, and a call what it saves on _CALL_WORK products.
-_PACKING_TOKENS = 320
-_CALL_WORK = 32_000_000
-_LEAST_FEATURES = 128
+_LEAST_FEATURES = 32
 
 
 class CpuBackend(MaskedBackend):
@@ -29,6 +25,7 @@ class CpuBackend(MaskedBackend):
 
     def __init__(self, kernels: CpuKernels) -> None:
         self.kernels, self.convolver = kernels, CpuConvolver(kernels)
+        self.timings = Timings(kernels.path)
 
     def objection(self, weight: Tensor) -> str | None:
         if not weight.is_cpu:
@@ -40,14 +37,9 @@ class CpuBackend(MaskedBackend):
     def why_slower(self, weight: Tensor, groups: int = 1) -> str | None:
         if self.kernels.instruction_set == "generic":
             return "dense is faster without AVX2 or NEON"
-        if has_fast_dense_product(weight.dtype):
-            return f"dense is faster with this processor's {weight.dtype} units"
         if weight.ndim == 2 and min(weight.shape) < _LEAST_FEATURES:
             return f"dense is faster below {_LEAST_FEATURES} features"
         return super().why_slower(weight, groups)
-
-    def least_tokens(self, weight: Tensor) -> int:
-        return _PACKING_TOKENS + _CALL_WORK // weight.numel()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not (x.numel() and weight.numel()):
@@ -121,10 +113,12 @@ class CpuBackend(MaskedBackend):
         )
         pattern = NM(2, 4, transposable=True)
         pruned = MASKED.pruned(weight, pattern)
+        one_token = self.convolver.fixed(pruned, False)(Problem(1, 1, 263, 38), x[:1], None)
         for part, ours, expected in (
             ("mask", self.pruned(weight, pattern), pruned),
             ("forward", self.linear(x, pruned, bias), x.double() @ pruned.double().T + bias),
             ("input gradient", self.linear(dy, pruned.T, None), dy.double() @ pruned.double()),
+            ("one token", one_token, x[:1].double() @ pruned.double().T),
             *self._convolution_trials(generator),
         ):
             if not torch.equal(ours.double(), expected.double()):

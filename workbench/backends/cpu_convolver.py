@@ -1,15 +1,19 @@
-"""A convolution's three products on our CPU kernels, which never unfold the input."""
+"""A layer's three products on our CPU kernels, which never unfold an image."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
-from workbench.backends.convolver import Convolver, Layout
+from workbench.backends.convolver import Convolver, Fixed, Layout
+from workbench.backends.dense import has_fast_dense_product
 from workbench.native.cpu import CpuKernels
 from workbench.native.problem import Problem
 
 _BYTES_PER_TAP = 8192  # a thread's masks: see kernels/cpu/image.h
+_BYTES_PER_SAMPLE = 8  # for each entry of a mask: see kernels/cpu/sampled.h
+_LEAST_DENSE_TOKENS = 96
 
 
 class CpuConvolver(Convolver):
@@ -24,44 +28,86 @@ class CpuConvolver(Convolver):
     def back(self, p: Problem, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.multiply(p, dy, self.pack(p, weight, True), bias, True)
 
+    def fixed(self, weight: Tensor, back: bool) -> Fixed:
+        packed: list[Tensor] = []
+        for_one_token = functools.cache(lambda: self.kernels.pack_vector(weight))
+
+        def product(p: Problem, x: Tensor, bias: Tensor | None) -> Tensor:
+            if not p.kernel and p.batch == 1 and (vector := for_one_token()) is not None:
+                return self.kernels.vector_product(x, vector, p.outputs, bias)
+            if not packed:
+                packed.append(self.pack(p, weight, back))
+            return self.multiply(p, x, packed[0], bias, back)
+
+        return product
+
     def pack(self, p: Problem, weight: Tensor, back: bool) -> Tensor:
         if not p.kernel:
-            return self.kernels.pack(weight.float().T if back else weight.float())
+            return self.kernels.pack(weight.T if back else weight)
         return self.kernels.pack_convolution(p, self._plain(weight), back)
 
     def multiply(
         self, p: Problem, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
     ) -> Tensor:
-        bias = None if bias is None else self._plain(bias)
         if not p.kernel:
-            rows = p.inputs if back else p.outputs
-            return self.kernels.product(x.float(), packed, rows, bias).to(x.dtype)
+            return self.kernels.product(x, packed, p.inputs if back else p.outputs, bias)
         y = self.kernels.convolve(p, self._plain(x), packed, bias, back)
         if _has_channels_last(x):
             y = self.kernels.transpose(y.flatten(2)).unflatten(1, y.shape[2:]).movedim(-1, 1)
-        return y.to(x.dtype)
+        return y
 
     def weight_gradient(self, p: Problem, dy: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
-        if mask is None and not p.kernel:
-            return super().weight_gradient(p, dy, x, None)  # no faster than torch's own
         mask = None if mask is None else mask.contiguous()
-        if not p.kernel:
-            return self.kernels.weight_gradient(dy.float(), x.float(), mask).to(x.dtype)
-        return self.kernels.convolution_weight_gradient(
-            p, self._plain(dy), self._plain(x), mask
-        ).to(x.dtype)
+        if p.kernel:
+            sums = self.kernels.convolution_weight_gradient(
+                p, self._plain(dy), self._plain(x), mask
+            )
+        elif mask is not None or self._beats_stock(dy, x):
+            sums = self.kernels.weight_gradient(dy, x, mask)
+        else:
+            return super().weight_gradient(p, dy, x, None)
+        return sums.to(x.dtype)
+
+    def with_bias_gradient(
+        self, p: Problem, dy: Tensor, x: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if p.kernel or (mask is None and not self._beats_stock(dy, x)):
+            return super().with_bias_gradient(p, dy, x, mask)
+        dbias = dy.new_empty(p.outputs, dtype=torch.float32)
+        dweight = self.kernels.weight_gradient(
+            dy, x, None if mask is None else mask.contiguous(), dbias
+        )
+        return dweight.to(x.dtype), dbias.to(x.dtype)
+
+    def _beats_stock(self, dy: Tensor, x: Tensor) -> bool:
+        """At a whole weight gradient. In fp32 that has been measured for AVX2 alone."""
+        if dy.stride(1) != 1 or x.stride(1) != 1:
+            return False
+        if x.dtype != torch.float32:
+            return not has_fast_dense_product(x.dtype)
+        return self.kernels.instruction_set == "avx2" and len(x) >= _LEAST_DENSE_TOKENS
+
+    def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
+        return self.kernels.mvue(dy.contiguous(), draws)
+
+    def estimated_gradient(self, p: Problem, dy: Tensor, x: Tensor) -> Tensor:
+        if p.kernel:  # the patches of an image cannot be read along their tokens
+            return self.weight_gradient(p, dy, x, None)
+        packed = self.kernels.pack(dy.T)
+        return self.kernels.product(x.T, packed, p.outputs, None, transposed=True).T
 
     def scratch(self, p: Problem, layout: Layout) -> int:
+        weights = math.prod(p.weight_shape)
         packed = max(self.kernels.packed_bytes(p, back) for back in (False, True))
         each_thread = self.kernels.thread_bytes + _BYTES_PER_TAP * math.prod(p.kernel)
-        reordered = 4 * math.prod(p.weight_shape) if p.kernel else 0
-        as_it_lies = layout.dtype == torch.float32 and layout.contiguous
-        converted = 0 if as_it_lies else 4 * p.numbers
-        return packed + reordered + converted + torch.get_num_threads() * each_thread
+        in_fp32 = 4 * weights if p.kernel or layout.dtype != torch.float32 else 0
+        copied = 0 if layout.contiguous else layout.dtype.itemsize * p.numbers
+        own = max(packed, _BYTES_PER_SAMPLE * weights) + in_fp32 + copied
+        return own + torch.get_num_threads() * each_thread
 
     def _plain(self, tensor: Tensor) -> Tensor:
         if not _has_channels_last(tensor):
-            return tensor.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+            return tensor.contiguous()
         pixels = tensor.movedim(1, -1).view(len(tensor), -1, tensor.shape[1])
         return self.kernels.transpose(pixels).view(tensor.shape)
 

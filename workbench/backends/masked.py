@@ -7,10 +7,9 @@ from torch import Tensor
 
 from workbench.backends.census import Census, take_census
 from workbench.backends.convolver import STOCK
-from workbench.native.problem import Problem
 from workbench.patterns import Pattern
 
-_LEAST_CHANNELS = 32  # in a group of a convolution
+_LEAST_CHANNELS = 16  # in a group of a convolution
 
 
 class MaskedBackend:
@@ -35,21 +34,11 @@ class MaskedBackend:
 
     def why_slower(self, weight: Tensor, groups: int = 1) -> str | None:
         """Why stock torch is the faster product for this weight at any batch size, if it is."""
-        if weight.ndim == 2:
-            return None
         channels = min(len(weight) // groups, weight.shape[1])
         if channels == 1 < groups:
             return "dense is faster for a depthwise convolution"
-        few = channels < _LEAST_CHANNELS
+        few = channels < _LEAST_CHANNELS and weight.ndim > 2
         return f"dense is faster below {_LEAST_CHANNELS} channels" if few else None
-
-    def least_tokens(self, weight: Tensor) -> int:
-        """The smallest input on which this back end's product is expected to beat stock torch."""
-        return 0
-
-    def loses(self, p: Problem, weight: Tensor) -> bool:
-        """Whether stock torch is expected to be faster on this problem."""
-        return bool(self.why_slower(weight, p.groups)) or p.tokens < self.least_tokens(weight)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """x: (tokens, in_features). Equals the stock product for any weight, sparse or not."""

@@ -2,9 +2,11 @@
 
 import argparse
 import json
-import statistics
+import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +21,26 @@ from workbench._errors import (
     require_int,
     say,
 )
-from workbench._table import table
-from workbench._timing import interleave
 from workbench.backends.cuda import choice
-from workbench.benchmarks import convolutions, gpu_cases
+from workbench.benchmarks import convolutions, gpu_cases, patterns
 from workbench.benchmarks.cases import Case, Sizes, cases, gpt_name
 from workbench.benchmarks.masks import mask_rows
 from workbench.benchmarks.memory import peak_megabytes
+from workbench.benchmarks.rows import speed_row, tables, timed_on_cpu
+from workbench.benchmarks.scaling import scaling_rows
 from workbench.native import gpu as gpus
+from workbench.patterns import parse_pattern
 from workbench.tracking.environment import describe_environment
 
 FORMAT = 1
-_AGAINST_DENSE = ("forward", "products", "layer", "small", "step", "convolution")
-_GROUPS = (*_AGAINST_DENSE, "memory", "budget", "masks", "statistics")
+_AGAINST_DENSE = (
+    *("forward", "products", "layer", "activation", "patterns", "small", "step", "convolution"),
+    *("inference", "auto"),
+)
+_ON_REQUEST = ("auto", "scaling", "views")
+_GROUPS = (*_AGAINST_DENSE, "scaling", "memory", "budget", "masks", "statistics", "views")
 _GPU_REPEATS = 5  # calls in one timing, so that the host gets ahead as it does in training
-_QUICK = Sizes(tokens=256, shapes=((256, 128),), width=128, depth=1)
+_QUICK = Sizes(tokens=256, shapes=((256, 128),), width=128, depth=1, served=128, update_every=3)
 _QUICK_RUN = ("model.width=16", "data.context=8", "trainer.batch_size=2")
 _MASK_SIDE, _LONG_RUN, _QUICK_VIEW = 4096, 100_000, (64, 100)
 
@@ -43,7 +50,7 @@ def bench_command(words: Sequence[str]) -> None:
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     results = {"format": FORMAT, **(_on_cpu if options.backend == "cpu" else _on_gpu)(options)}
-    print(_tables(results), file=sys.stderr if options.json == "-" else sys.stdout)
+    print(tables(results), file=sys.stderr if options.json == "-" else sys.stdout)
     if options.json == "-":
         print(json.dumps(results, indent=1))
     elif options.json:
@@ -52,15 +59,19 @@ def bench_command(words: Sequence[str]) -> None:
 
 def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
     instruction_set = backends.load_cpu().kernels.instruction_set
-    sizes = _QUICK if options.quick else Sizes()
+    sizes = _sizes(options, Sizes())
     results: dict[str, Any] = {
         "environment": {**describe_environment(), "instruction_set": instruction_set},
         "speed": [
-            _row(case, interleave([case.dense, *case.other_dense, case.ours], options.rounds))
-            for group in _announced(options.only, _AGAINST_DENSE)
-            for case in _cases(group, options.quick)
+            timed_on_cpu(case, options.rounds)
+            for group in _announced(options.only, (*_AGAINST_DENSE, "experiment"))
+            for case in _cases(group, sizes, options)
         ],
     }
+    if options.plot:
+        results["speed"] += _plot(options, sizes)
+    for _ in _announced(options.only, ["scaling"]):
+        results["scaling"] = list(scaling_rows(sizes.shapes[0], sizes.tokens, options.rounds))
     for _ in _announced(options.only, ["masks"]):
         results["masks"] = mask_rows(
             sizes.width if options.quick else _MASK_SIDE, not options.quick
@@ -89,23 +100,51 @@ def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
-def _cases(group: str, quick: bool) -> Iterator[Case]:
+def _cases(group: str, sizes: Sizes, options: argparse.Namespace) -> Iterator[Case]:
     if group == "convolution":
-        return convolutions.convolution_cases(
-            (convolutions.QUICK,) if quick else convolutions.TIMED
-        )
-    return cases(group, _QUICK if quick else Sizes())
+        images = (convolutions.QUICK,) if options.quick else convolutions.TIMED
+        return convolutions.convolution_cases(images)
+    if group == "patterns":
+        return patterns.pattern_cases(options.recipes, sizes)
+    if group == "inference":
+        return patterns.served_cases(sizes.served)
+    if group in ("auto", "experiment"):
+        from workbench.benchmarks import experiments  # which needs Hydra
+
+        if group == "experiment":
+            return experiments.against_dense(shlex.split(options.exp))
+        return experiments.shipped_against_masked(["smoke"] if options.quick else None)
+    return cases(group, sizes)
+
+
+def _sizes(options: argparse.Namespace, usual: Sizes) -> Sizes:
+    sizes = _QUICK if options.quick else usual
+    return replace(
+        sizes, shapes=options.shape or sizes.shapes, tokens=options.tokens or sizes.tokens
+    )
+
+
+def _plot(options: argparse.Namespace, sizes: Sizes) -> list[dict[str, Any]]:
+    with needing_extra("notebooks", "--plot"):
+        from workbench.benchmarks.plot import draw
+    say("measuring speed against sparsity")
+    first = replace(sizes, shapes=sizes.shapes[:1])
+    curve = patterns.pattern_cases(patterns.CURVE, first)
+    rows = [timed_on_cpu(case, options.rounds) for case in curve]
+    title = f"{rows[0]['shape']}, {sizes.tokens} tokens, {options.threads} threads"
+    draw(patterns.CURVE, rows, title, options.plot)
+    return rows
 
 
 def _on_gpu(options: argparse.Namespace) -> dict[str, Any]:
     if reason := gpus.why_none():
         raise BackendError(f"back end {options.backend!r} needs CUDA, and {reason}.")
     gpu = gpus.find(torch.device("cuda"))
-    sizes = _QUICK if options.quick else gpu_cases.SIZES
+    sizes = _sizes(options, gpu_cases.SIZES)
     return {
         "environment": {**describe_environment(), "gpu": gpu.name, "backend": options.backend},
         "speed": [
-            _row(case, gpu.interleave([case.dense, case.ours], options.rounds, _GPU_REPEATS))
+            speed_row(case, gpu.interleave([case.dense, case.ours], options.rounds, _GPU_REPEATS))
             for group in _announced(options.only, gpu_cases.GROUPS)
             for case in gpu_cases.cases(group, sizes, gpu, options.backend)
         ],
@@ -125,115 +164,60 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--backend", default="cpu", help="cpu (the default), cutlass or cusparselt")
-    offered = (
-        f"of: {', '.join(_GROUPS)}, and on request views; on a GPU: {', '.join(gpu_cases.GROUPS)}"
+    usual = [group for group in _GROUPS if group not in _ON_REQUEST]
+    offered = f"of: {', '.join(usual)}; on request: {', '.join(_ON_REQUEST)}"
+    on_gpu = f"on a GPU: {', '.join(gpu_cases.GROUPS)}"
+    add("--only", nargs="+", metavar="GROUP", help=f"{offered}; {on_gpu}")
+    add("--shape", nargs="+", metavar="OUTxIN", help="your own weights, such as 4096x1024")
+    add("--tokens", type=int, help="your own number of tokens")
+    add("--pattern", help="your own pattern, under a fixed mask")
+    add("--sparsity", type=float, help="for a pattern that takes one")
+    add(
+        "--exp",
+        metavar="OVERRIDES",
+        help="time a run's step, as in '+exp=quickstart model.width=512'",
     )
-    add("--only", nargs="+", metavar="GROUP", help=offered)
+    add(
+        "--plot", type=Path, metavar="FILE", help="draw speed against sparsity, for the first shape"
+    )
     add("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
     add("--rounds", type=int, default=30, help="timings of each side; default: %(default)s")
     add("--quick", action="store_true", help="tiny sizes, to see that it runs")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or to stdout")
     options = parser.parse_args(words)
     require_choice("back end", options.backend, ["cpu", *choice.BACKENDS])
-    groups = _GROUPS if options.backend == "cpu" else gpu_cases.GROUPS
-    options.only = options.only or groups
-    for group in options.only:
-        require_choice("group", group, [*groups, "views"] if groups is _GROUPS else groups)
+    on_cpu = options.backend == "cpu"
+    for group in options.only or ():
+        require_choice("group", group, _GROUPS if on_cpu else gpu_cases.GROUPS)
+    _read_own(options, on_cpu)
+    if options.only is None and not (options.exp or options.plot):
+        own = options.shape or options.tokens or options.pattern
+        options.only = gpu_cases.GROUPS if not on_cpu else ["patterns"] if own else usual
+    options.only = [*(options.only or ()), *(["experiment"] if options.exp else [])]
     require_int("--threads", options.threads, most=1024)
     require_int("--rounds", options.rounds, least=2)
-    if options.json not in (None, "-"):
-        path = Path(options.json)
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"--json: {path} is not a file in a folder that exists.")
+    for flag, name in (("--json", options.json), ("--plot", options.plot)):
+        if name not in (None, "-") and (Path(name).is_dir() or not Path(name).parent.is_dir()):
+            raise InputError(f"{flag}: {name} is not a file in a folder that exists.")
+    if options.plot:
+        require_choice("kind of picture", options.plot.suffix.lower(), [".png", ".svg", ".pdf"])
     return options
 
 
-def _row(case: Case, times: list[list[float]]) -> dict[str, Any]:
-    dense, ours = min(times[:-1], key=statistics.median), times[-1]
-    low, middle, high = statistics.quantiles([d / o for d, o in zip(dense, ours, strict=True)])
-    return {
-        "work": case.work,
-        "shape": case.shape,
-        "tokens": case.tokens,
-        "dense_ms": 1000 * statistics.median(dense) / case.repeats,
-        "ours_ms": 1000 * statistics.median(ours) / case.repeats,
-        "speedup": middle,
-        "speedup_quartiles": [low, high],
-        "error": case.error,
-    }
-
-
-def _tables(results: dict[str, Any]) -> str:
-    environment = results["environment"]
-    form = (
-        "{gpu}, {backend}"
-        if "gpu" in environment
-        else "{processor}, {instruction_set}, {threads} threads"
-    )
-    parts = [f"{form.format(**environment)}, torch {environment['versions']['torch']}"]
-    rows = [("work", "shape", "tokens", "dense ms", "ours ms", "speed-up", "quartiles", "error")]
-    rows += [
-        (
-            row["work"],
-            row["shape"],
-            str(row["tokens"]),
-            f"{row['dense_ms']:.4g}",
-            f"{row['ours_ms']:.4g}",
-            f"{row['speedup']:.2f}x",
-            "{:.2f}-{:.2f}".format(*row["speedup_quartiles"]),
-            f"{row['error']:.0e}",
-        )
-        for row in results["speed"]
-    ]
-    if results["speed"]:
-        parts.append(table(rows))
-    if "masks" in results:
-        masks = [
-            (
-                r["pattern"],
-                r["shape"],
-                f"{r['seconds']:.3f}",
-                "" if r["memory"] is None else f"{r['memory']:.2f}x",
-            )
-            for r in results["masks"]
-        ]
-        parts.append(table([("make_mask", "shape", "seconds", "peak memory"), *masks]))
-    if "statistics" in results:
-        runs = [
-            (
-                r["run"],
-                f"{r['step_ms']:.1f}",
-                f"{r['row_ms']:.1f}",
-                f"{r['bare_row_ms']:.1f}",
-                str(r["interval"]),
-                f"{r['share']:.2%}",
-            )
-            for r in results["statistics"]
-        ]
-        parts.append(
-            table([("statistics in", "step ms", "row ms", "without", "interval", "share"), *runs])
-        )
-    if "views" in results:
-        moves = [
-            (r["work"], f"{r['ms']:.0f}", f"{r['slowest_ms']:.0f}", f"{r['kb']:.0f}")
-            for r in results["views"]
-        ]
-        parts.append(table([("wb.explore", "median ms", "slowest ms", "most kB sent"), *moves]))
-    if "budget" in results:
-        peaks = [
-            (
-                r["work"],
-                r["shape"],
-                f"{r['unfolded_mb']:.0f}",
-                r["budget"] or "none",
-                f"{r['scratch_mb']:.0f}",
-            )
-            for r in results["budget"]
-        ]
-        parts.append(
-            table([("convolution", "shape", "unfolded MB", "budget", "scratch MB"), *peaks])
-        )
-    if "memory" in results:
-        line = "{shape}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
-        parts.append("peak memory of the step, " + line.format(**results["memory"]))
-    return "\n\n".join(parts)
+def _read_own(options: argparse.Namespace, on_cpu: bool) -> None:
+    """The user's own shapes and pattern."""
+    if not on_cpu and (options.pattern or options.exp or options.plot):
+        raise InputError("--pattern, --exp and --plot are for the CPU.")
+    shapes = []
+    for text in options.shape or ():
+        if not (match := re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", text)):
+            raise InputError(f"--shape: {text!r} is not outputs by inputs, such as 4096x1024.")
+        shapes.append((int(match[1]), int(match[2])))
+    if options.tokens is not None:
+        require_int("--tokens", options.tokens)
+    if options.sparsity is not None:
+        options.pattern = options.pattern or "unstructured"
+    if options.pattern:
+        parse_pattern(options.pattern, options.sparsity)
+    options.shape, own = tuple(shapes), patterns.Recipe(options.pattern, options.sparsity)
+    options.recipes = (own,) if options.pattern else patterns.RECIPES

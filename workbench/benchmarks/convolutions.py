@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.benchmarks.cases import Case, compare
+from workbench.benchmarks.cases import Case, both_ways, compare
 from workbench.benchmarks.memory import in_fresh_process, peak_bytes
 from workbench.sparsity.sparsify import sparsify
 
@@ -43,18 +43,10 @@ TIMED, QUICK = (Images(32, 256, 14), Images(32, 128, 28)), Images(2, 32, 6)
 LARGE = Images(4, 64, 468)  # unfolded, 2.0 GB
 
 
-def _both_ways(layer: nn.Module, x: Tensor, dy: Tensor) -> list[Tensor]:
-    leaves: list[Any] = [x, *layer.parameters()]
-    for leaf in leaves:
-        leaf.grad = None
-    (y := layer(x)).backward(dy)
-    return [y.detach(), *(leaf.grad for leaf in leaves)]
-
-
 def _work(layer: nn.Module, x: Tensor, dy: Tensor, form: torch.memory_format) -> Any:
     layer = copy.deepcopy(layer).to(memory_format=form)  # type: ignore[call-overload]
     x, dy = (tensor.clone(memory_format=form) for tensor in (x, dy))
-    return functools.partial(_both_ways, layer, x.requires_grad_(), dy)
+    return functools.partial(both_ways, layer, x.requires_grad_(), dy)
 
 
 def convolution_cases(sizes: tuple[Images, ...]) -> Iterator[Case]:
@@ -92,8 +84,8 @@ def _scratch_megabytes(images: Images, backend: str, last: bool, budget: str | N
     layer, form = images.layer(_FORMATS[last]), _FORMATS[last]
     sparsify(layer, pattern="2:4t", backend=backend, memory_budget=budget)
     small = images._replace(batch=1, side=8)
-    _both_ways(layer, small.random(form).requires_grad_(), small.random(form))  # loads libraries
+    both_ways(layer, small.random(form).requires_grad_(), small.random(form))  # loads libraries
     x, dy = images.random(form).requires_grad_(), images.random(form)
     before = peak_bytes()
-    _both_ways(layer, x, dy)
+    both_ways(layer, x, dy)
     return (peak_bytes() - before - 2 * x.nbytes) / 1e6

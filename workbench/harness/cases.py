@@ -87,6 +87,9 @@ def _convolutions() -> Iterator[Case]:
 def _others() -> Iterator[Case]:
     sequence = Input((5, 3, 16))
     yield _case(nn.MultiheadAttention, "", [sequence] * 3, embed_dim=16, num_heads=2)
+    apart = [sequence, Input((7, 3, 12)), Input((7, 3, 8))]
+    sizes: Any = {"embed_dim": 16, "num_heads": 4, "kdim": 12, "vdim": 8, "add_bias_kv": True}
+    yield _case(nn.MultiheadAttention, "three widths", apart, **sizes)
     for cls in (nn.RNN, nn.LSTM, nn.GRU):
         yield _case(cls, "", [sequence], input_size=16, hidden_size=8, bidirectional=True)
     for cell in (nn.RNNCell, nn.LSTMCell, nn.GRUCell):
@@ -94,8 +97,7 @@ def _others() -> Iterator[Case]:
     for table in (nn.Embedding, nn.EmbeddingBag):
         indices, named = [Input((3, 5), below=10)], {"layers": "weight"}
         yield _case(table, "", indices, named, num_embeddings=10, embedding_dim=8)
-    conv1d = {"inputs": 8, "outputs": 12}
-    yield Case("Conv1D", "", mixed.Conv1D, conv1d, (Input((5, 8)),), _BOTH_WAYS)
+    yield _case(mixed.conv1d, "", (5, 8), layer="Conv1D", nf=12, nx=8)
 
 
 def _models() -> Iterator[Case]:
@@ -112,6 +114,8 @@ def _models() -> Iterator[Case]:
     ):
         scan: Any = {"operator": "cumsum", "dim": -2, **arguments}
         yield _case(mixed.Scan, about, shape, layer="cumsum", **scan)
+    block: Any = {"d_model": 16, "nhead": 2, "dim_feedforward": 32, "activation": "gelu"}
+    yield _case(nn.TransformerEncoderLayer, "", (3, 5, 16), batch_first=True, **block)
     yield _case(mixed.Spectrum, "", (2, 4, 10), layer="Complex output")
     yield _case(mixed.Lookup, "", [Input((3, 4), below=20)], layer="Sparse gradient")
     yield _case(mixed.normalised, "", (3, 4, 6, 6), layer="BatchNorm and Dropout")

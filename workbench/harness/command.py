@@ -55,7 +55,8 @@ def uncovered(cases: Sequence[Case]) -> list[str]:
 
 class Survey:
     def __init__(self, cases: Sequence[Case]) -> None:
-        self._cases = cases
+        self._layers = list(dict.fromkeys(case.layer for case in cases))
+        self._cases = list(filter(_can_be_built, cases))
         self._entries: dict[tuple[str, str], list[str]] = defaultdict(list)
         self.failures: list[str] = []
 
@@ -100,9 +101,18 @@ class Survey:
 
     def table(self) -> table.Table:
         return {
-            case.layer: {name: table.merged(self._entries[case.layer, name]) for name in COLUMNS}
-            for case in self._cases
+            layer: {name: table.merged(self._entries[layer, name]) for name in COLUMNS}
+            for layer in self._layers
         }
+
+
+def _can_be_built(case: Case) -> bool:
+    try:
+        case.build()
+    except ModuleNotFoundError as error:
+        say(f"not running {case.name}: {error}")
+        return False
+    return True
 
 
 def entry(case: Case, target: Target) -> str:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from workbench._errors import needing_extra
+
 
 class Patches(nn.Module):
     """Unfold, a Linear on each patch, Fold, and a convolution."""
@@ -66,12 +68,8 @@ def normalised() -> nn.Module:
     return nn.Sequential(*layers)
 
 
-class Conv1D(nn.Module):
-    """A linear layer that stores its weight as (inputs, outputs), as Hugging Face's does."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(inputs, outputs) / inputs**0.5)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x @ self.weight
+def conv1d(nf: int, nx: int) -> nn.Module:
+    """Hugging Face's linear layer."""
+    with needing_extra("transformers", "the case of Conv1D"):
+        from transformers.pytorch_utils import Conv1D
+    return Conv1D(nf, nx)

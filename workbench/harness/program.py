@@ -17,8 +17,8 @@ from workbench.harness.case import Case
 from workbench.harness.compare import Named, Tolerance, compare, rounding
 from workbench.harness.trial import noise
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
-from workbench.nn._accelerated import geometry, objection
-from workbench.nn._spec import Spec, make_spec
+from workbench.nn._accelerated import geometry
+from workbench.nn._setup import Setup
 from workbench.patterns import make_mask
 from workbench.sparsity.sparsify import sparsify
 
@@ -31,8 +31,8 @@ def why_not(case: Case) -> str | None:
     module = case.build()[0]
     if isinstance(module, SemiSparseActivationLinear):
         return "it makes Linear's calls, with the operands swapped"
-    single = isinstance(module, SemiSparseLinear) or not objection(module, None)
-    return None if single else "not a single layer with a kernel"
+    single = isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
+    return None if single else "not a Linear or a convolution"
 
 
 def run_program(command: Sequence[str], cases: Sequence[Case], on_gpu: bool = False) -> float:
@@ -100,10 +100,10 @@ def _write(case: Case, folder: Path, dtype: torch.dtype) -> tuple[Named, int]:
 
 def _describe(layer: Any, x: Tensor) -> tuple[str, int]:
     if isinstance(layer, nn.Linear):
-        kind, spec, x = "linear", Spec("cpu", rules.HELD), x.reshape(-1, x.shape[-1])
+        kind, spec, x = "linear", Setup().spec(), x.reshape(-1, x.shape[-1])
     else:
         kind = "transposed" if layer.transposed else "convolution"
-        spec = make_spec("cpu", rules.HELD, None, *geometry(layer))
+        spec = Setup().spec(*geometry(layer))
         x = x if x.ndim == layer.weight.ndim else x[None]
     p = spec.problem(x.shape, layer.weight.shape)
     after = [0] * (3 - len(spec.after)) + list(spec.after)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from workbench._errors import InputError, require_choice, require_int
-from workbench.nn._relu2 import squared_relu
+from workbench.nn._relu2 import expect_sparse_input, squared_relu
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
@@ -41,6 +41,8 @@ class FeedForward(nn.Module):
         self.activation = activation
         self.up = nn.Linear(width, 4 * width, bias=False)
         self.down = nn.Linear(4 * width, width, bias=False)
+        if activation == "relu2_2to4":
+            expect_sparse_input(self.down)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(_ACTIVATIONS[self.activation](self.up(x)))

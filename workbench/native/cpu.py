@@ -1,9 +1,13 @@
-"""kernels/cpu/api.h, on tensors. Callers pass non-empty fp32 CPU tensors of matching shapes."""
+"""kernels/cpu/api.h, on tensors. Callers pass non-empty CPU tensors of matching shapes and dtypes.
+
+The products and `mvue` take 16-bit tensors too, and the rest only fp32.
+"""
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_double, c_float, c_int, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +16,22 @@ from workbench._errors import BackendError
 from workbench.native.problem import Problem
 
 _CENSUS_TOTALS = 10
+_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_TRANSPOSED = -1
 _P, _N = c_void_p, c_int64
+_WEIGHT: list[type] = [_P, c_int, _N, _N, _N, _N]
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_instruction_set": (c_char_p, []),
     "wb_thread_bytes": (_N, []),
     "wb_packed_bytes": (_N, [_N, _N]),
-    "wb_pack": (None, [_P, _N, _N, _N, _N, _P, c_int]),
-    "wb_product": (c_int, [_P, _N, _N, _P, _N, _N, _P, _P, c_int]),
-    "wb_weight_gradient": (c_int, [_P, _N, _P, _N, _N, _N, _N, _P, _P, c_int]),
+    "wb_pack": (None, [*_WEIGHT, _P, c_int]),
+    "wb_cost": (c_double, _WEIGHT),
+    "wb_product": (c_int, [_P, c_int, _N, _N, _P, _P, _P, c_int, c_int]),
+    "wb_vector_packed_bytes": (_N, _WEIGHT),
+    "wb_pack_vector": (None, [*_WEIGHT, _P, c_int]),
+    "wb_vector_product": (c_int, [_P, c_int, _P, _P, _P, c_int]),
+    "wb_weight_gradient": (c_int, [_P, _N, _P, _N, c_int, _N, _N, _N, _P, _P, _P, c_int]),
+    "wb_mvue": (None, [_P, _P, _P, c_int, _N, _N, c_int]),
     "wb_convolution_packed_bytes": (_N, [_P, c_int]),
     "wb_pack_convolution": (c_int, [_P, c_int, _P, _P, c_int]),
     "wb_convolve": (c_int, [_P, _P, _P, _P, _P, c_int]),
@@ -47,42 +59,72 @@ class CpuKernels:
             function = getattr(self._library, name)
             function.restype, function.argtypes = result, arguments
         self.instruction_set: str = self._library.wb_instruction_set().decode()
+        self.path = library
         self.thread_bytes: int = self._library.wb_thread_bytes()
 
     def _call(self, name: str, *arguments: object) -> None:
-        plain = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
-        if getattr(self._library, name)(*plain, torch.get_num_threads()):
+        if getattr(self._library, name)(*_plain(arguments), torch.get_num_threads()):
             raise MemoryError(f"the CPU kernel {name} could not allocate its scratch space")
 
     def packed_bytes(self, p: Problem, back: bool) -> int:
         if p.kernel:
-            return self._library.wb_convolution_packed_bytes(_struct(p), back)
+            return self._library.wb_convolution_packed_bytes(_struct(p, torch.float32), back)
         return self._library.wb_packed_bytes(*p.weight_shape[:: -1 if back else 1])
 
     def pack(self, weight: Tensor) -> Tensor:
         """weight: (rows, columns), with any strides."""
-        if 1 not in weight.stride():
-            weight = weight.contiguous()
         packed = weight.new_empty(self._library.wb_packed_bytes(*weight.shape), dtype=torch.uint8)
-        self._call("wb_pack", weight, *weight.shape, *weight.stride(), packed)
+        self._call("wb_pack", *_described(weight), packed)
         return packed
 
-    def product(self, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
-        """x: (tokens, columns), with any strides. Returns (tokens, rows)."""
-        x, bias = _by_rows(x), None if bias is None else bias.contiguous()
-        tokens, columns = x.shape
-        y = x.new_empty(tokens, rows)
-        self._call("wb_product", x, tokens, x.stride(0), packed, rows, columns, bias, y)
+    def cost(self, weight: Tensor) -> float:
+        described = _described(weight)
+        return self._library.wb_cost(*_plain(described))
+
+    def product(
+        self, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None, transposed: bool = False
+    ) -> Tensor:
+        """x: (tokens, columns), with any strides. Returns (tokens, rows), laid out as asked."""
+        tokens, by_columns = len(x), x.stride(1) != 1 and x.T.is_contiguous()
+        x = x if by_columns else _by_rows(x)
+        y = x.new_empty(rows, tokens).T if transposed else x.new_empty(tokens, rows)
+        operand = x, _TYPES[x.dtype], tokens, _TRANSPOSED if by_columns else x.stride(0)
+        self._call("wb_product", *operand, packed, _widened(bias), y, transposed)
         return y
 
-    def weight_gradient(self, dy: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
-        """dy: (tokens, rows) and x: (tokens, columns), with any strides. The mask is contiguous."""
-        dy, x, gradient = _by_rows(dy), _by_rows(x), x.new_empty(dy.shape[1], x.shape[1])
-        operands = dy, dy.stride(0), x, x.stride(0), len(x)
-        self._call("wb_weight_gradient", *operands, *gradient.shape, mask, gradient)
+    def pack_vector(self, weight: Tensor) -> Tensor | None:
+        """For products with one token. None if the weight is too wide."""
+        described = _described(weight.contiguous())
+        if not (size := self._library.wb_vector_packed_bytes(*_plain(described))):
+            return None
+        packed = weight.new_empty(size, dtype=torch.uint8)
+        self._call("wb_pack_vector", *described, packed)
+        return packed
+
+    def vector_product(self, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
+        y = x.new_empty(1, rows)
+        self._call("wb_vector_product", x.contiguous(), _TYPES[x.dtype], packed, _widened(bias), y)
+        return y
+
+    def weight_gradient(
+        self, dy: Tensor, x: Tensor, mask: Tensor | None, dbias: Tensor | None = None
+    ) -> Tensor:
+        """dy: (tokens, rows) and x: (tokens, columns), with any strides. The mask is contiguous.
+
+        Unless it is None, `dbias` is a contiguous fp32 (rows,), and is written too.
+        """
+        dy, x = _by_rows(dy), _by_rows(x)
+        gradient = x.new_empty(dy.shape[1], x.shape[1], dtype=torch.float32)
+        operands = dy, dy.stride(0), x, x.stride(0), _TYPES[x.dtype], len(x)
+        self._call("wb_weight_gradient", *operands, *gradient.shape, mask, gradient, dbias)
         return gradient
 
     # The tensors below must all be contiguous.
+
+    def mvue(self, dy: Tensor, draws: Tensor) -> Tensor:
+        estimate = torch.empty_like(dy)
+        self._call("wb_mvue", dy, draws, estimate, _TYPES[dy.dtype], *dy.shape)
+        return estimate
 
     def transpose(self, matrices: Tensor) -> Tensor:
         """(count, rows, columns) to (count, columns, rows)."""
@@ -92,21 +134,22 @@ class CpuKernels:
 
     def pack_convolution(self, p: Problem, weight: Tensor, back: bool) -> Tensor:
         packed = weight.new_empty(self.packed_bytes(p, back), dtype=torch.uint8)
-        self._call("wb_pack_convolution", _struct(p), back, weight, packed)
+        self._call("wb_pack_convolution", _struct(p, weight.dtype), back, weight, packed)
         return packed
 
     def convolve(
         self, p: Problem, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
     ) -> Tensor:
         y = x.new_empty(p.input_shape if back else p.output_shape)
-        self._call("wb_convolve_back" if back else "wb_convolve", _struct(p), x, packed, bias, y)
+        name = "wb_convolve_back" if back else "wb_convolve"
+        self._call(name, _struct(p, x.dtype), x, packed, _widened(bias), y)
         return y
 
     def convolution_weight_gradient(
         self, p: Problem, dy: Tensor, x: Tensor, mask: Tensor | None
     ) -> Tensor:
-        gradient = x.new_empty(p.weight_shape)
-        self._call("wb_convolution_weight_gradient", _struct(p), dy, x, mask, gradient)
+        gradient = x.new_empty(p.weight_shape, dtype=torch.float32)
+        self._call("wb_convolution_weight_gradient", _struct(p, x.dtype), dy, x, mask, gradient)
         return gradient
 
     def select(
@@ -150,10 +193,24 @@ class CpuKernels:
         self._call("wb_apply_mask", values, mask, copy, values.numel())
 
 
+def _described(weight: Tensor) -> tuple[Any, ...]:
+    """Its first item keeps any copy alive."""
+    weight = weight if 1 in weight.stride() else weight.contiguous()
+    return weight, _TYPES[weight.dtype], *weight.shape, *weight.stride()
+
+
+def _plain(arguments: Sequence[object]) -> list[object]:
+    return [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
+
+
+def _widened(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.float().contiguous()
+
+
 def _by_rows(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def _struct(p: Problem) -> ctypes.Array[c_int64]:
-    fields = p.fields()
+def _struct(p: Problem, dtype: torch.dtype) -> ctypes.Array[c_int64]:
+    fields = [*p.fields(), _TYPES[dtype]]
     return (c_int64 * len(fields))(*fields)

@@ -21,6 +21,7 @@ _SIGNATURES: dict[str, list[type]] = {
     "wb_pack": [_P, _I, _N, _N, _N, _I, _I, _P, _P],
     "wb_select": [_P, _I, _N, _N, _N, _I, _I, _P, _P, _P],
     "wb_restore": [_P, _P, _P, _P, c_float, _I, _N],
+    "wb_mvue": [_P, _P, _P, _I, _N, _N],
     "wb_tiles": [_P],
     "wb_gemm": [_I, _I, _P, _N, _N, _P, _N, _N, _P, _P],
     "wb_repair": [_I, _P, _P, _I, _N, _N, _N, _N, _P, _N, _N, _P, _P],
@@ -136,6 +137,13 @@ class CudaKernels:
         """All contiguous and aligned, with a multiple of VECTOR entries."""
         size = _TYPES[weight.dtype], weight.numel()
         self._call("wb_restore", weight, latent, mask, grad, decay, *size)
+
+    def mvue(self, dy: Tensor, draws: Tensor) -> Tensor:
+        """dy: (tokens, features), with any strides. `draws` has a row for every 4 tokens."""
+        source, draws = padded(dy, 4, VECTOR), padded(draws, 1, VECTOR)
+        estimate = torch.empty_like(source)
+        self._call("wb_mvue", source, draws, estimate, _TYPES[dy.dtype], *draws.shape)
+        return cropped(estimate, *dy.shape)
 
     # Below, x, bias and y are already padded. x: (tokens, columns); y: (tokens, rows).
 

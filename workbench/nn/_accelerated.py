@@ -7,76 +7,76 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.nn import _layer_ops, _reclass
-from workbench.nn._backward import BackwardRule, under_rule
-from workbench.nn._functional import sparse_convolution, sparse_linear
-from workbench.nn._link import UNLINKED, Link
-from workbench.nn._slicing import Slicing
-from workbench.nn._spec import Spec, make_spec
+from workbench.nn import _attention, _layer_ops, _reclass
+from workbench.nn._functional import layer_product, sparse_linear
+from workbench.nn._setup import Setup
+
+_STOCK_SETUP = Setup()
 
 
 class Accelerated(nn.Module):
-    """Computes what the stock module would with the same weight, and skips the zeros."""
+    """Computes what the stock module would with the same weights, and skips the zeros."""
 
-    _sparse_backend: str
-    _sparse_rule: str
-    _sparse_backward: BackwardRule | None = None
-    _sparse_slicing: Slicing | None = None
-    _sparse_link: Link = UNLINKED
+    _sparse: dict[str, Setup]  # by the name of the weight
 
-    def _sparse_spec(self, *geometry: Any) -> Spec:
-        return make_spec(self._sparse_backend, self._sparse_rule, self._sparse_slicing, *geometry)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_sparse_backend" in state:  # an older pickle
+            older = (state.pop(f"_sparse_{key}", None) for key in ("backend", "rule", "backward"))
+            state["_sparse"] = {"weight": Setup(*older)}
+        super().__setstate__(state)
+
+    def extra_repr(self) -> str:
+        once = [setup.backend for setup in self._sparse.values() if setup.link.packs_once]
+        notes = super().extra_repr(), *(f"packed once for {backend}" for backend in once[:1])
+        return ", ".join(filter(None, notes))
 
 
 class SparseLinear(Accelerated, nn.Linear):
     _stock_class = nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._sparse_backward is None or not torch.is_grad_enabled():
-            return self._product(input, self.weight)
-        spec = self._sparse_spec()
-        return under_rule(self._sparse_backward, self._product, spec, input, self.weight)
+        return sparse_linear(input, self.weight, self.bias, self._sparse["weight"])
 
-    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
-        chosen = self._sparse_backend, self._sparse_rule, self._sparse_slicing, self._sparse_link
-        return sparse_linear(x, weight, self.bias, *chosen)
+
+class SparseConv1D(Accelerated):
+    """For Hugging Face's linear layer, which stores its weight as (inputs, outputs)."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not (isinstance(x, Tensor) and x.ndim > 0 and x.shape[-1] == self.weight.shape[0]):
+            return self._stock_class.forward(self, x)
+        return sparse_linear(x, self.weight.T, self.bias, self._sparse["weight"])
 
 
 class SparseConvolution(Accelerated):
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        spec = self._sparse_spec(*geometry(self))
-        x = input[None] if (unbatched := _is_unbatched(input, weight)) else input
-        if not _layer_ops.fit(x, weight, bias, spec):  # so that the error is torch's own
-            return self._stock_class._conv_forward(self, input, weight, bias)
-
-        def product(x: Tensor, weight: Tensor) -> Tensor:
-            return sparse_convolution(x, weight, bias, spec, self._sparse_link)
-
-        if self._sparse_backward is None or not torch.is_grad_enabled():
-            y = product(x, weight)
-        else:
-            y = under_rule(self._sparse_backward, product, spec, x, weight)
-        return y[0] if unbatched else y
+        y = _convolve(self, input, weight, bias, geometry(self))
+        return self._stock_class._conv_forward(self, input, weight, bias) if y is None else y
 
 
 class SparseTransposedConvolution(Accelerated):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        weight = self.weight
-        sizes = self.stride, self.padding, self.kernel_size, weight.ndim - 2, self.dilation
-        extra = tuple(self._output_padding(input, output_size, *sizes))
-        spec = self._sparse_spec(*geometry(self)[:-1], extra)
-        x = input[None] if (unbatched := _is_unbatched(input, weight)) else input
-        if self.padding_mode != "zeros" or not _layer_ops.fit(x, weight, self.bias, spec):
-            return self._stock_class.forward(self, input, output_size)
-        y = sparse_convolution(x, weight, self.bias, spec, self._sparse_link)
-        return y[0] if unbatched else y
+        sizes = self.stride, self.padding, self.kernel_size, self.weight.ndim - 2, self.dilation
+        own = *geometry(self)[:-1], tuple(self._output_padding(input, output_size, *sizes))
+        plain = self.padding_mode == "zeros"
+        y = _convolve(self, input, self.weight, self.bias, own) if plain else None
+        return self._stock_class.forward(self, input, output_size) if y is None else y
 
 
 RuledConvolution = SparseConvolution  # its name in older pickles
 
 
-def _is_unbatched(x: Any, weight: Tensor) -> bool:
-    return isinstance(x, Tensor) and x.layout == torch.strided and x.ndim == weight.ndim - 1
+def _convolve(
+    layer: Any, x: Any, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]
+) -> Tensor | None:
+    """None for an input that is left to torch, so that any error is torch's own."""
+    setup = layer._sparse["weight"]
+    spec = setup.spec(*geometry)
+    unbatched = isinstance(x, Tensor) and x.layout == torch.strided and x.ndim == weight.ndim - 1
+    x = x[None] if unbatched else x
+    if not _layer_ops.fit(x, weight, bias, spec):
+        return None
+    y = layer_product(x, weight, bias, spec, setup)
+    return y[0] if unbatched else y
 
 
 def geometry(layer: Any) -> tuple[Any, ...]:
@@ -90,52 +90,94 @@ def geometry(layer: Any) -> tuple[Any, ...]:
     return layer.transposed, layer.groups, layer.padding_mode, *axes
 
 
-def objection(module: nn.Module, parent: nn.Module | None) -> str | None:
-    """Why our products cannot stand in for this module's, if they cannot."""
+class SparseAttention(Accelerated):
+    def forward(
+        self: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        inputs, masks = (query, key, value), (key_padding_mask, attn_mask)
+        if not _attention.takes(self, inputs, *masks, is_causal):
+            rest = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+            return self._stock_class.forward(self, *inputs, *rest)
+
+        def project(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return sparse_linear(x, weight, bias, self._sparse.get(name, _STOCK_SETUP))
+
+        options = need_weights, average_attn_weights, is_causal
+        return _attention.attend(self, project, inputs, *masks, *options)
+
+
+# For each stock class, ours, and the methods that must be the stock ones.
+_OURS: dict[type, tuple[type, tuple[str, ...]]] = {
+    nn.Linear: (SparseLinear, ("forward",)),
+    nn.MultiheadAttention: (SparseAttention, ("forward",)),
+    **dict.fromkeys(_reclass.CONVOLUTIONS, (SparseConvolution, ("forward", "_conv_forward"))),
+    **dict.fromkeys(_reclass.TRANSPOSED_CONVOLUTIONS, (SparseTransposedConvolution, ("forward",))),
+}
+
+
+def _entry(cls: type) -> tuple[type, type, tuple[str, ...]] | None:
+    for base in cls.__mro__:
+        if base in _OURS:
+            return base, *_OURS[base]
+        if (base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+            return base, SparseConv1D, ("forward",)
+    return None
+
+
+def host(module: nn.Module, parent: nn.Module | None, attribute: str) -> tuple[nn.Module, str]:
+    """The module that multiplies by a weight, and its name for it."""
+    if isinstance(parent, nn.MultiheadAttention) and parent.out_proj is module:
+        return parent, f"out_proj.{attribute}"
+    return module, attribute
+
+
+def objection(module: nn.Module) -> str | None:
+    """Why our products cannot stand in for a host's, if they cannot."""
     cls = _reclass.stock_class(module)
     if cls is not type(module) and not isinstance(module, Accelerated):  # it prunes at run time
         return f"{type(module).__name__} has its own forward"
-    for stock in (*_reclass.CONVOLUTIONS, *_reclass.TRANSPOSED_CONVOLUTIONS):
-        if issubclass(cls, stock):
-            own = cls.forward is not stock.forward or "forward" in vars(module)
-            if own or cls._conv_forward is not stock._conv_forward:
-                return f"{cls.__name__} has its own forward"
-            return None
-    return _reclass.objection(module, parent)
+    if (entry := _entry(cls)) is None:
+        return f"no kernel for {cls.__name__}"
+    stock, _, methods = entry
+    if any(
+        name in vars(module) or getattr(cls, name) is not getattr(stock, name) for name in methods
+    ):
+        return f"{cls.__name__} has its own forward"
+    return None
 
 
-def takes_backward_rule(module: nn.Module, parent: nn.Module | None) -> bool:
+def takes_backward_rule(module: nn.Module) -> bool:
     cls = _reclass.stock_class(module)
-    return (isinstance(module, nn.Linear) and not objection(module, parent)) or any(
+    return (isinstance(module, nn.Linear) and not objection(module)) or any(
         issubclass(cls, stock) and cls._conv_forward is stock._conv_forward
         for stock in _reclass.CONVOLUTIONS
     )
 
 
-def accelerate(
-    module: nn.Module,
-    backend: str,
-    rule: str,
-    backward: BackwardRule | None = None,
-    slicing: Slicing | None = None,
-    link: Link = UNLINKED,
-) -> None:
-    if isinstance(module, nn.Linear):
-        _reclass.specialise(module, SparseLinear)
-    else:
-        ours = SparseTransposedConvolution if module.transposed else SparseConvolution
-        _reclass.specialise(module, ours)
-    vars(module).update(zip(_SETTINGS, (backend, rule, backward, slicing, link), strict=True))
+def accelerate(module: nn.Module, name: str, setup: Setup) -> None:
+    entry = _entry(_reclass.stock_class(module))
+    assert entry is not None
+    _reclass.specialise(module, entry[1])
+    vars(module)["_sparse"] = {**vars(module).get("_sparse", {}), name: setup}
 
 
-_SETTINGS = tuple(f"_sparse_{name}" for name in ("backend", "rule", "backward", "slicing", "link"))
-
-
-def decelerate(module: nn.Module) -> None:
+def decelerate(module: nn.Module, name: str | None = None) -> None:
+    """One of its weights, or all."""
     if isinstance(module, Accelerated):
-        _reclass.restore(module)
-        for name in _SETTINGS:
-            vars(module).pop(name, None)
+        module._sparse = {
+            key: own for key, own in module._sparse.items() if name not in (None, key)
+        }
+        if not module._sparse:
+            _reclass.restore(module)
+            del module._sparse
 
 
 @contextlib.contextmanager

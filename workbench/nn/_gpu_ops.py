@@ -1,7 +1,7 @@
 """The two torch operators for tensor cores, with their autograd.
 
 The forward prunes and packs W and W^T at once, and hands W^T to the backward in `kept`. As in
-_ops.py, the back end is chosen inside the operator, and the dispatcher is used only when tracing.
+_layer_ops.py, the back end is chosen inside the operator, and only tracing uses the dispatcher.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from workbench.backends import rules
 from workbench.backends.cuda import choice
 from workbench.backends.cuda.products import Products, Stock, new_kept
 from workbench.nn._modes import is_traced
-from workbench.nn._ops import prune_straight_through
+from workbench.nn._prune import prune_straight_through
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, backend: str) -> Tensor:

@@ -1,23 +1,26 @@
 """One call of a layer, with its back end chosen and its slices planned."""
 
-import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from workbench import backends
-from workbench.backends.convolver import STOCK, Convolver, Layout
-from workbench.backends.cuda import choice
-from workbench.backends.cuda.lowered import Lowered
-from workbench.backends.cuda.tensor_cores import ELEMENTS, TensorCoreBackend
+from workbench.backends.convolver import Convolver, Fixed, bias_gradient
+from workbench.backends.mvue import draws_for
 from workbench.native.problem import Problem
 from workbench.nn import _plan, _sliced
 from workbench.nn._modes import without_autocast
-from workbench.nn._slicing import share_in_bytes
 from workbench.nn._spec import Spec
+
+
+class Backward(NamedTuple):
+    """How this call's backward pass differs from the exact one."""
+
+    kept: Tensor | None = None  # nobody reads the weight gradient outside this mask
+    mask: Tensor | None = None  # the input gradient sees only these weights
+    seed: Tensor | None = None  # the weight gradient is MVUE's estimate, drawn from this
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Job:
     convolver: Convolver
     plan: _plan.Plan = _plan.WHOLE
     scratch: int = 0  # reckoned only if slices were asked for
-    note: str | None = None  # what timing on a GPU showed
+    note: str | None = None  # why `auto` chose this convolver
 
     @property
     def is_direct(self) -> bool:
@@ -38,18 +41,36 @@ class Job:
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._across(self.spec.transposed, x, weight, bias, memory_format(x, weight))
 
-    def input_gradient(self, dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return self._across(not self.spec.transposed, dy, weight, None, memory_format(x, weight))
-
-    def weight_gradient(self, dy: Tensor, x: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
-        dy, x = (x, dy) if self.spec.transposed else (dy, x)
+    def fixed_output(self, fixed: Fixed, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         with without_autocast(x.device):
-            if self.is_direct:
-                dweight = self.convolver.weight_gradient(self.problem, dy, x, mask)
-                return _laid_out(dweight, memory_format(weight))
-            dweight = empty(self.problem.weight_shape, weight, memory_format(weight))
-            self._slices().weight_gradient(dy, x, mask, dweight)
-            return dweight
+            return _laid_out(fixed(self.problem, x, bias), memory_format(x, weight))
+
+    def input_gradient(self, dy: Tensor, x: Tensor, weight: Tensor, rule: Backward) -> Tensor:
+        form = memory_format(x, weight)
+        return self._across(not self.spec.transposed, dy, seen_by_input(weight, rule), None, form)
+
+    def weight_gradient(self, dy: Tensor, x: Tensor, weight: Tensor, rule: Backward) -> Tensor:
+        p, form = self.problem, memory_format(weight)
+        with without_autocast(x.device):
+            dy = seen_by_weight(dy, rule, self.convolver)
+            dy, x = (x, dy) if self.spec.transposed else (dy, x)
+            if not self.is_direct:
+                dweight = empty(p.weight_shape, weight, form)
+                self._slices().weight_gradient(dy, x, rule.kept, dweight)
+                return dweight
+            if rule.seed is not None:
+                return _laid_out(self.convolver.estimated_gradient(p, dy, x), form)
+            return _laid_out(self.convolver.weight_gradient(p, dy, x, rule.kept), form)
+
+    def parameter_gradients(
+        self, dy: Tensor, x: Tensor, weight: Tensor, rule: Backward
+    ) -> tuple[Tensor, Tensor]:
+        """The weight's and the bias's, in one pass over dy where that can be."""
+        if not self.is_direct or self.spec.transposed or rule.seed is not None:
+            return self.weight_gradient(dy, x, weight, rule), bias_gradient(dy)
+        with without_autocast(x.device):
+            dweight, dbias = self.convolver.with_bias_gradient(self.problem, dy, x, rule.kept)
+            return _laid_out(dweight, memory_format(weight)), dbias
 
     def _across(
         self, back: bool, x: Tensor, weight: Tensor, bias: Tensor | None, form: torch.memory_format
@@ -70,6 +91,18 @@ class Job:
         return _sliced.Sliced(self.convolver, self.problem, self.spec, self.plan)
 
 
+def seen_by_input(weight: Tensor, rule: Backward) -> Tensor:
+    return weight if rule.mask is None else torch.where(rule.mask, weight, 0)
+
+
+def seen_by_weight(dy: Tensor, rule: Backward, convolver: Convolver) -> Tensor:
+    if rule.seed is None:
+        return dy
+    tokens = dy.detach().movedim(1, -1)
+    rows = tokens.flatten(0, -2)
+    return convolver.estimate(rows, draws_for(rows, rule.seed)).view(tokens.shape).movedim(-1, 1)
+
+
 def memory_format(*tensors: Tensor) -> torch.memory_format:
     """torch's rule for a convolution's result: channels last if any operand is."""
     for tensor in tensors if tensors[0].ndim > 3 else ():
@@ -84,53 +117,6 @@ def empty(shape: tuple[int, ...], like: Tensor, form: torch.memory_format) -> Te
 
 def _laid_out(tensor: Tensor, form: torch.memory_format) -> Tensor:
     """With exactly the strides of `empty`. Never a view, which cannot be changed in place."""
-    if form == torch.contiguous_format and not tensor._is_view() and 1 not in tensor.shape:
-        return tensor.contiguous()
-    result = empty(tuple(tensor.shape), tensor, form)
-    return tensor.detach() if tensor.stride() == result.stride() else result.copy_(tensor)
-
-
-def prepare(x: Tensor, weight: Tensor, spec: Spec, training: bool) -> Job:
-    if spec.share is not None:
-        spec = spec._replace(budget=share_in_bytes(spec.share, weight.device))
-    p = spec.problem(x.shape, weight.shape)
-    layout = Layout(x.dtype, x.is_contiguous() and weight.is_contiguous())
-    backend = backends.resolve(spec.backend, weight.device)
-    if backend.objection(weight) or (spec.backend == "auto" and backend.loses(p, weight)):
-        return _planned(STOCK, p, spec, layout)
-    if not isinstance(backend, TensorCoreBackend):
-        return _planned(backend.convolver, p, spec, layout)
-
-    def lowered(products: Any, trusted: bool) -> Convolver:
-        if not isinstance(products, TensorCoreBackend):
-            return STOCK
-        return Lowered(products, spec.rule, spec.transposed, trusted, training)
-
-    job = _planned(lowered(backend, True) if x.dtype in ELEMENTS else STOCK, p, spec, layout)
-    part = _plan.largest_slice(p, spec, job.plan)
-    form = memory_format(x, weight)
-
-    def rehearse(products: Any) -> None:
-        """One slice, so that timing keeps to the budget too."""
-        shapes = part.input_shape, part.output_shape, part.weight_shape
-        before, after, matrix = (empty(shape, x, form).zero_() for shape in shapes)
-        convolver = lowered(products, True)
-        if training or not spec.transposed:
-            convolver.forward(part, before, matrix, None)
-        if training or spec.transposed:
-            convolver.back(part, after, matrix, None)
-
-    kind = spec.rule, spec.transposed, training, form
-    verdict = choice.for_device(weight.device).for_convolution(
-        spec.backend, part, x.dtype, kind, rehearse
-    )
-    convolver = lowered(verdict.products, not backend.worth_waiting_for(weight))
-    return Job(spec, p, convolver, job.plan, job.scratch, verdict.note)
-
-
-def _planned(convolver: Convolver, p: Problem, spec: Spec, layout: Layout) -> Job:
-    if not spec.slices:
-        return Job(spec, p, convolver)
-    scratch = functools.cache(functools.partial(_sliced.scratch, convolver, p, spec, layout))
-    plan = _plan.make_plan(p, spec, scratch)
-    return Job(spec, p, convolver, plan, scratch(plan))
+    if tensor.stride() != torch.empty(tensor.shape, device="meta", memory_format=form).stride():
+        return empty(tuple(tensor.shape), tensor, form).copy_(tensor)
+    return tensor.detach() if tensor._is_view() else tensor

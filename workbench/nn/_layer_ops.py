@@ -1,7 +1,8 @@
 """The torch operators for any layer's product, in slices or whole, with their autograd.
 
-As in _ops.py, the back end is chosen inside the operator, and the dispatcher is used only when
-tracing.
+The back end is chosen inside the operator, out of the compiler's sight, so the first call may come
+from within `torch.compile(fullgraph=True)`. Where nothing is tracing, the same functions are called
+directly, since the trip through the dispatcher costs as much as a small layer.
 """
 
 from typing import Any
@@ -10,25 +11,36 @@ import torch
 from torch import Tensor, nn
 
 from workbench._errors import InputError
-from workbench.backends.convolver import STOCK
-from workbench.nn._job import Job, empty, memory_format, prepare
+from workbench.backends.convolver import STOCK, bias_gradient
+from workbench.nn._job import Backward, Job, empty, memory_format, seen_by_input, seen_by_weight
 from workbench.nn._link import Link
 from workbench.nn._modes import computed_in, is_traced
+from workbench.nn._prepare import Call, prepare
 from workbench.nn._spec import SCHEMA, Spec
 
 
 def product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec, mask: Tensor | None, link: Link
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    spec: Spec,
+    rule: Backward,
+    link: Link,
+    once: bool,
 ) -> Tensor:
-    """Of tensors that `fit`. With a `mask`, the weight's gradient outside it may be anything."""
-    training = torch.is_grad_enabled()
+    """Of tensors that `fit`. With `once`, the weight is frozen, and may stay packed."""
+    recording = torch.is_grad_enabled()
+    wanted = recording and x.requires_grad, recording and weight.requires_grad
     if is_traced(x, weight):
-        return _forward_op(x, weight, bias, mask, training, *spec.flat())
-    job = prepare(x, weight, spec, training)
-    link.saw(job)
-    if job.convolver is STOCK and job.is_direct:
+        return _forward_op(x, weight, bias, *rule, *wanted, *spec.flat())
+    trains = any(wanted) or (recording and bias is not None and bias.requires_grad)
+    call = Call(*wanted, rule.kept is not None, rule.seed is not None, once and not trains)
+    job = link.prepare(x, weight, spec, call, rule)
+    if job.convolver is STOCK and job.is_direct and rule.mask is rule.seed is None:
         return stock(x, weight, bias, spec)
-    return _Eager.apply(x, weight, bias, mask, job, link)
+    if call.packed_once and job.is_direct:
+        return job.fixed_output(link.fixed(job, weight), x, weight, bias)
+    return _Eager.apply(x, weight, bias, rule, job, link) if trains else job.output(x, weight, bias)
 
 
 def fit(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> bool:
@@ -82,131 +94,117 @@ def stock(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> Tensor:
     return torch.convolution(x, weight, bias, *geometry, spec.groups)
 
 
-def gradients(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    spec: Spec,
-    mask: Tensor | None,
-    wanted: tuple[bool, bool],
-) -> tuple[Any, Any]:
-    """Those of x and of the weight, or None for one that is not wanted."""
-    results: Any
-    # This pass may itself be differentiated.
-    if (differentiated := torch.is_grad_enabled()) or x.numel() == 0:
-        with torch.enable_grad():
-            both = [
-                t.view_as(t) if t.requires_grad else t.detach().requires_grad_()
-                for t in (x, weight)
-            ]
-            y = stock(both[0], both[1], None, spec)
-            results = torch.autograd.grad(y, both, dy, create_graph=differentiated)
-    else:
-        run = _backward_op if is_traced(dy, x, weight) else _backward
-        results = run(dy, x, weight, mask, *wanted, *spec.flat())
-    return results[0] if wanted[0] else None, results[1] if wanted[1] else None
-
-
-def _bias_gradient(dy: Tensor) -> Tensor:
-    return dy.sum([0, *range(2, dy.ndim)])
+def _gradients(
+    dy: Tensor, x: Tensor, weight: Tensor, spec: Spec, rule: Backward, wanted: tuple[bool, bool]
+) -> list[Tensor | None]:
+    """Those of x and of the weight, in a pass that is traced or is itself to be differentiated."""
+    if not torch.is_grad_enabled():
+        both = _backward_op(dy, x, weight, *rule, *wanted, *spec.flat())
+        return [gradient if wants else None for gradient, wants in zip(both, wanted, strict=True)]
+    x, weight = x.view_as(x), weight.view_as(weight)  # so that no hook of theirs fires here
+    results: list[Tensor | None] = [None, None]
+    if wanted[0]:
+        y = stock(x, seen_by_input(weight, rule), None, spec)
+        (results[0],) = torch.autograd.grad(y, x, dy, create_graph=True)
+    if wanted[1]:
+        y, slopes = stock(x, weight, None, spec), seen_by_weight(dy, rule, STOCK)
+        (results[1],) = torch.autograd.grad(y, weight, slopes, create_graph=True)
+    return results
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        x, weight, bias, ctx.mask, ctx.job, ctx.link = inputs
-        ctx.save_for_backward(x if weight.requires_grad else _placeholder(x), weight)
+        x, weight, bias, ctx.rule, ctx.job, ctx.link = inputs
+        # Where no gradient needs the input's values, they can be freed.
+        needed = weight.requires_grad or memory_format(x) != torch.contiguous_format
+        ctx.save_for_backward(x if needed else None, weight)
+        ctx.shape = x.shape
         return ctx.job.output(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), dy, wanted = ctx.saved_tensors, grads[0], ctx.needs_input_grad[:2]
-        job: Job = ctx.job
-        mask = ctx.mask if ctx.mask is not None and ctx.link.only_accumulates() else None
+        job, rule = ctx.job, ctx.rule
+        if x is None:
+            x = dy.new_zeros((), requires_grad=True).expand(ctx.shape)
+        if rule.kept is not None and not ctx.link.only_accumulates():
+            rule = rule._replace(kept=None)
+        wants_bias = ctx.needs_input_grad[2]
         if torch.is_grad_enabled() or is_traced(dy):
-            dx, dweight = gradients(dy, x, weight, job.spec, mask, wanted)
+            dx, dweight = _gradients(dy, x, weight, job.spec, rule, wanted)
         else:
-            dx = job.input_gradient(dy, x, weight) if wanted[0] else None
-            dweight = job.weight_gradient(dy, x, weight, mask) if wanted[1] else None
-        return (
-            dx,
-            dweight,
-            _bias_gradient(dy) if ctx.needs_input_grad[2] else None,
-            None,
-            None,
-            None,
-        )
+            dx = job.input_gradient(dy, x, weight, rule) if wanted[0] else None
+            if wanted[1] and wants_bias:
+                return dx, *job.parameter_gradients(dy, x, weight, rule), None, None, None
+            dweight = job.weight_gradient(dy, x, weight, rule) if wanted[1] else None
+        return dx, dweight, bias_gradient(dy) if wants_bias else None, None, None, None
 
 
-def _placeholder(x: Tensor) -> Tensor:
-    """Stands in for an input whose values no gradient needs, so that they can be freed."""
-    keeps_format = memory_format(x) == torch.contiguous_format
-    return x.new_zeros(()).expand(x.shape) if keeps_format else x
+# Both operators end with the fields of a Backward, which two gradients are wanted, and a Spec.
+_REST = f"Tensor? kept, Tensor? mask, Tensor? seed, bool of_input, bool of_weight, {SCHEMA}"
 
 
-def _checked_job(
-    x: Tensor, weight: Tensor, bias: Tensor | None, training: bool, values: tuple[Any, ...]
-) -> Job:
+def _split(rest: tuple[Any, ...]) -> tuple[Backward, tuple[bool, bool], Spec]:
+    return Backward(*rest[:3]), (rest[3], rest[4]), Spec.from_flat(rest[5:])
+
+
+def _checked_job(x: Tensor, weight: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Job:
     """A traced program may be run on other tensors than it was made for."""
-    same = all(t is None or t.dtype == x.dtype for t in (weight, bias))
-    if not (same and fit(x, weight, bias, spec := Spec.from_flat(values))):
+    rule, wanted, spec = _split(rest)
+    fits = all(t is None or t.dtype == x.dtype for t in (weight, bias)) and all(
+        t is None or (t.shape, t.dtype, t.device) == (weight.shape, torch.bool, x.device)
+        for t in rule[:2]
+    )
+    if not (fits and fit(x, weight, bias, spec)):
         raise InputError("layer_product needs matching shapes, dtypes and devices.")
-    return prepare(x, weight, spec, training)
+    call = Call(*wanted, rule.kept is not None, rule.seed is not None)
+    return prepare(x, weight, spec, call, rule, {})
 
 
-def _forward(x: Tensor, weight: Tensor, bias: Any, mask: Any, training: bool, *spec: Any) -> Tensor:
-    return _checked_job(x, weight, bias, training, spec).output(x, weight, bias)
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    return _checked_job(x, weight, bias, rest).output(x, weight, bias)
 
 
-def _backward(
-    dy: Tensor, x: Tensor, weight: Tensor, mask: Any, of_x: bool, of_weight: bool, *spec: Any
-) -> tuple[Tensor, Tensor]:
-    job = _checked_job(x, weight, None, True, spec)
-    fits = (dy.shape, dy.dtype, dy.device) == (_shapes(x, weight, job.spec)[1], x.dtype, x.device)
-    if mask is not None:
-        fits &= (mask.shape, mask.dtype, mask.device) == (weight.shape, torch.bool, x.device)
-    if not fits:
+def _backward(dy: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    job, (rule, wanted, spec) = _checked_job(x, weight, None, rest), _split(rest)
+    if (dy.shape, dy.dtype, dy.device) != (_shapes(x, weight, spec)[1], x.dtype, x.device):
         raise InputError("layer_gradients needs matching shapes, dtypes and devices.")
     return (
-        job.input_gradient(dy, x, weight) if of_x else x.new_empty(0),
-        job.weight_gradient(dy, x, weight, mask) if of_weight else x.new_empty(0),
+        job.input_gradient(dy, x, weight, rule) if wanted[0] else x.new_empty(0),
+        job.weight_gradient(dy, x, weight, rule) if wanted[1] else x.new_empty(0),
     )
 
 
-def _fake_forward(
-    x: Tensor, weight: Tensor, bias: Any, mask: Any, training: bool, *spec: Any
-) -> Tensor:
-    return empty(_shapes(x, weight, Spec.from_flat(spec))[1], x, memory_format(x, weight))
+def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    return empty(_shapes(x, weight, _split(rest)[2])[1], x, memory_format(x, weight))
 
 
-def _fake_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, mask: Any, of_x: bool, of_weight: bool, *spec: Any
-) -> tuple[Tensor, Tensor]:
+def _fake_backward(dy: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    of_input, of_weight = _split(rest)[1]
     return (
-        empty(x.shape, x, memory_format(x, weight)) if of_x else x.new_empty(0),
+        empty(x.shape, x, memory_format(x, weight)) if of_input else x.new_empty(0),
         empty(weight.shape, x, memory_format(weight)) if of_weight else x.new_empty(0),
     )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, mask, _, *spec = inputs
-    ctx.spec = Spec.from_flat(spec)
-    ctx.save_for_backward(x, weight, mask)
+    rule, _, ctx.spec = _split(inputs[3:])
+    ctx.save_for_backward(*inputs[:2], *rule)
+    ctx.count = len(inputs)
 
 
 def _traced_backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    x, weight, mask = ctx.saved_tensors
-    both = gradients(dy, x, weight, ctx.spec, mask, ctx.needs_input_grad[:2])
-    dbias = _bias_gradient(dy) if ctx.needs_input_grad[2] else None
-    return *both, dbias, None, None, *[None] * len(ctx.spec)
+    x, weight, *rule = ctx.saved_tensors
+    both = _gradients(dy, x, weight, ctx.spec, Backward(*rule), ctx.needs_input_grad[:2])
+    return *both, bias_gradient(dy) if ctx.needs_input_grad[2] else None, *[None] * (ctx.count - 3)
 
 
 _forward_op: Any = torch.library.custom_op(
     "workbench::layer_product",
     _forward,
     mutates_args=(),
-    schema=f"(Tensor x, Tensor weight, Tensor? bias, Tensor? mask, bool training, {SCHEMA}) "
-    "-> Tensor",
+    schema=f"(Tensor x, Tensor weight, Tensor? bias, {_REST}) -> Tensor",
 )
 _forward_op.register_fake(_fake_forward)
 _forward_op.register_autograd(_traced_backward, setup_context=_save)
@@ -215,7 +213,6 @@ _backward_op: Any = torch.library.custom_op(
     "workbench::layer_gradients",
     _backward,
     mutates_args=(),
-    schema="(Tensor dy, Tensor x, Tensor weight, Tensor? mask, bool of_x, bool of_weight, "
-    f"{SCHEMA}) -> (Tensor, Tensor)",
+    schema=f"(Tensor dy, Tensor x, Tensor weight, {_REST}) -> (Tensor, Tensor)",
 )
 _backward_op.register_fake(_fake_backward)

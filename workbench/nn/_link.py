@@ -5,20 +5,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.nn._job import Job
+from workbench.backends.convolver import Fixed
+from workbench.nn._job import Backward, Job
 from workbench.nn._plan import describe
+from workbench.nn._prepare import Call, Choices, prepare
+from workbench.nn._spec import Spec
+
+_JOBS_KEPT = 32
 
 
 class Link:
     """A deep copy or a pickle of a module has no Sparsifier, and so gets a blank one."""
 
-    def __init__(self, parameter: Tensor | None = None) -> None:
-        self.parameter = parameter
+    def __init__(self, parameter: Tensor | None = None, packs_once: bool = False) -> None:
+        self.parameter, self.packs_once = parameter, packs_once
         self.mask: Tensor | None = None  # set while nobody will read `.grad` outside it
-        self.job: Job | None = None  # the largest that has run outside a compiled graph
+        self.job: Job | None = None  # the largest outside a compiled graph, in training if any was
+        self.kind = ""  # the pattern and the rough sparsity that `choices` were made for
+        self.choices: Choices = {}
+        self._rank = False, 0
+        self._jobs: dict[tuple[Any, ...], Job] = {}
+        self._fixed: tuple[tuple[Any, ...], Fixed] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Link, ()
+
+    def start_over(self, kind: str, choices: Choices) -> None:
+        self.kind, self.choices, self._jobs = kind, choices, {}
+
+    def prepare(self, x: Tensor, weight: Tensor, spec: Spec, call: Call, rule: Backward) -> Job:
+        if self is UNLINKED:
+            return prepare(x, weight, spec, call, rule, {})
+        key = spec, call, x.shape, x.stride(), x.dtype, x.is_cpu, weight.shape, weight.stride()
+        if (job := self._jobs.get(key)) is None:
+            job = prepare(x, weight, spec, call, rule, self.choices)
+            if len(self._jobs) == _JOBS_KEPT:
+                self._jobs.clear()
+            if job.convolver.serves_again:
+                self._jobs[key] = job
+        rank = call.training, job.problem.tokens
+        if self.job is None or self.job.spec[:2] != spec[:2] or rank >= self._rank:
+            self.job, self._rank = job, rank
+        return job
+
+    def fixed(self, job: Job, weight: Tensor) -> Fixed:
+        """The product by the parameter, packed again only if torch has seen it change."""
+        parameter: Any = self.parameter
+        version = 0 if parameter.is_inference() else parameter._version
+        key = job.convolver.name, job.spec, weight.dtype, parameter.data_ptr(), version
+        if self._fixed is None or self._fixed[0] != key:
+            self._fixed = key, job.convolver.fixed(weight.detach(), job.spec.transposed)
+        return self._fixed[1]
 
     def mask_for(self, weight: Tensor) -> Tensor | None:
         """None for a weight that stands in for the parameter, as in `functional_call`."""
@@ -43,13 +80,6 @@ class Link:
         if (job := self.job) is None or not job.spec.slices:
             return "slices planned for each input"
         return describe(job.problem, job.spec, job.plan, job.scratch, swapped)
-
-    def saw(self, job: Job) -> None:
-        old = self.job
-        if self is UNLINKED:
-            return
-        if old is None or old.spec != job.spec or job.problem.tokens >= old.problem.tokens:
-            self.job = job
 
 
 UNLINKED = Link()

@@ -7,10 +7,6 @@ import torch
 from torch import Tensor, nn
 
 
-def needs_plain_torch(backend: str) -> bool:
-    return backend == "masked" or is_transformed()
-
-
 def is_transformed() -> bool:
     """Neither torch.func's transforms nor forward mode can differentiate a custom operator."""
     forward_mode = torch.autograd.forward_ad._current_level >= 0

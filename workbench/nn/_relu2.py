@@ -1,9 +1,11 @@
 """Squared ReLU, whose outputs are mostly zero and so lose little to 2:4. Haziza et al. 2025."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench import backends
+from workbench.backends.cuda.tensor_cores import vouch
+from workbench.nn._modes import is_traced, is_transformed
 from workbench.patterns import NM
 
 
@@ -12,7 +14,23 @@ def squared_relu(x: Tensor, keep_2_of_4: bool = False) -> Tensor:
     positive = x.relu()
     if keep_2_of_4:
         positive = torch.where(_largest_2_of_4(positive.detach()), positive, 0)
-    return positive.square()
+    squared = positive.square()
+    if (
+        keep_2_of_4
+        and backends.on_tensor_cores("auto", x.device)
+        and not (is_traced(x) or is_transformed())
+    ):
+        vouch(squared)
+    return squared
+
+
+def expect_sparse_input(layer: nn.Linear) -> None:
+    """Has a Sparsifier skip the zeros of the layer's 2:4 input, whenever its weight is dense."""
+    vars(layer)["_has_2to4_input"] = True
+
+
+def has_sparse_input(layer: nn.Module) -> bool:
+    return "_has_2to4_input" in vars(layer)
 
 
 @torch.library.custom_op("workbench::largest_2_of_4", mutates_args=())

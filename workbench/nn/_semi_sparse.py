@@ -13,6 +13,7 @@ from workbench.nn import _reclass
 from workbench.nn._accelerated import decelerate
 from workbench.nn._functional import sparse_activation_linear, sparse_linear
 from workbench.nn._link import UNLINKED, Link
+from workbench.nn._setup import Setup
 from workbench.nn._slicing import Budget, Slicing, make_slicing
 
 
@@ -84,15 +85,15 @@ class RunTimeSparse(nn.Linear):
         plan = self._link.describe_plan(swapped=isinstance(self, SemiSparseActivationLinear))
         return f"{text}, {plan}" if self._slicing else text
 
-    def _settings(self) -> tuple[str, str, Slicing | None, Link]:
-        return self.backend, self.algorithm, self._slicing, self._link
+    def _setup(self) -> Setup:
+        return Setup(self.backend, self.algorithm, None, self._slicing, self._link)
 
 
 class SemiSparseLinear(RunTimeSparse):
     """Keeps a dense weight, computes with its 2:4t part, and gives it a dense gradient."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return sparse_linear(input, self.weight, self.bias, *self._settings())
+        return sparse_linear(input, self.weight, self.bias, self._setup())
 
 
 class SemiSparseActivationLinear(RunTimeSparse):
@@ -100,7 +101,7 @@ class SemiSparseActivationLinear(RunTimeSparse):
     a dense gradient. A tile spans four tokens, so a token's output depends on its neighbours."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return sparse_activation_linear(input, self.weight, self.bias, *self._settings())
+        return sparse_activation_linear(input, self.weight, self.bias, self._setup())
 
 
 def checked_algorithm(algorithm: str | None) -> str:

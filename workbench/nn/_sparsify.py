@@ -12,6 +12,7 @@ from workbench._errors import InputError
 from workbench.backends import rules
 from workbench.nn._functional import sparse_activation_linear, sparse_linear, sparsify_rows
 from workbench.nn._semi_sparse import checked_algorithm
+from workbench.nn._setup import Setup
 
 _MATRIX_PRODUCTS = (torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__)
 
@@ -65,9 +66,11 @@ def _is_sparse_by_matrix(func: Callable[..., Any], left: Any, right: Any) -> boo
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     operands = _plain(input), _plain(weight), None if bias is None else _plain(bias)
     if isinstance(input, SemiSparseTensor):
-        return sparse_activation_linear(*operands, type(input)._backend, rules.HELD_BOTH_WAYS)
+        return sparse_activation_linear(
+            *operands, Setup(type(input)._backend, rules.HELD_BOTH_WAYS)
+        )
     if isinstance(weight, SemiSparseTensor):
-        return sparse_linear(*operands, type(weight)._backend, rules.HELD_BOTH_WAYS)
+        return sparse_linear(*operands, Setup(type(weight)._backend, rules.HELD_BOTH_WAYS))
     return nn.functional.linear(*operands)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from workbench.native.problem import Problem
-from workbench.nn._slicing import DISABLED, Slicing
+from workbench.nn._slicing import DISABLED
 
 _AXES = -5  # where the fields start that have a value for each axis
 
@@ -60,10 +60,6 @@ class Spec(NamedTuple):
         channels = self.groups, weight[1], weight[0] // self.groups
         geometry = tuple(weight[2:]), self.stride, self.dilation, self.before
         return Problem(x[0], *channels, *sizes, *geometry)
-
-
-def make_spec(backend: str, rule: str, slicing: Slicing | None, *geometry: Any) -> Spec:
-    return Spec(backend, rule, *(Slicing() if slicing is None else slicing), *geometry)
 
 
 SCHEMA = (

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench._errors import InputError, about, require_type
+from workbench.packing import serving
 from workbench.packing.contents import Contents, stored_dtype
 from workbench.packing.dtypes import as_bytes, dtype_name, from_bytes
 from workbench.packing.sparse import Sparse, unpack
@@ -21,14 +22,19 @@ Model = TypeVar("Model", bound=nn.Module)
 _KEYS_SHOWN = 5
 
 
-def load_packed(path: str | os.PathLike[str], model: Model) -> Model:
+def load_packed(path: str | os.PathLike[str], model: Model, backend: str | None = None) -> Model:
     """Loads a file from `wb.save_packed` into `model`, bit for bit, and returns the model.
 
     If the saved model had been shrunk, this one is resized to match. The file is not trusted: if it
     is damaged or is another model's, the InputError says why, and the model is as it was.
+
+    With a `backend`, the model is frozen for inference, and its sparse layers run there, each
+    packed once.
     """
     require_type("path", path, str | os.PathLike, "the path of a file")
     state = checked_state(model)
+    if backend is not None:
+        serving.check(model, backend)
     if any(map(shards.is_sharded, state.values())):
         raise InputError("the model is sharded. Load the packed file first, and shard it after.")
     with about(f"cannot load {os.fspath(path)}"):
@@ -48,6 +54,8 @@ def load_packed(path: str | os.PathLike[str], model: Model) -> Model:
     resize.apply()
     state.update(loaded)  # the model's own dict, which carries its modules' versions
     model.load_state_dict(state)
+    if backend is not None:
+        serving.serve(model, backend)
     return model
 
 

@@ -1,15 +1,20 @@
 """Decides which back end computes each layer's product, and says why."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 from workbench import backends
 from workbench.backends import rules
 from workbench.backends.cuda import choice
 from workbench.nn import _accelerated
+from workbench.nn._relu2 import has_sparse_input
+from workbench.nn._setup import Setup
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.selection import Candidate, Use
 
 STOCK = "torch"  # the back end of a layer that is not pruned
+_MASKED = backends.MASKED.name
 
 
 @dataclass(frozen=True)
@@ -21,34 +26,28 @@ class Placement:
 def place(layer: Layer, requested: str) -> Placement:
     backend, weight = layer.backend, layer.parameter
     if backend is backends.MASKED:
-        note = None if requested == "masked" else f"no kernel could be loaded for {weight.device}"
-        return Placement(backend.name, layer.leak or note)
-    objections = [_objection(use) for use in layer.uses]
-    reason = objections[0] if all(objections) else backend.objection(weight)
-    reason = layer.leak or reason or backend.misfit(layer.pattern)
+        note = None if requested == _MASKED else f"no kernel could be loaded for {weight.device}"
+        return Placement(_MASKED, layer.leak or note)
+    reason = layer.leak or _objection(layer.uses) or backend.objection(weight)
+    reason = reason or backend.misfit(layer.pattern)
     if reason is None and requested == "auto":
         reason = backend.why_slower(weight, getattr(layer.uses[0].module, "groups", 1))
-    if reason is None and backends.on_tensor_cores(requested, weight.device):
-        if not layer.legal:
-            return Placement(backends.MASKED.name, f"its mask is not {layer.pattern}")
-        timed = "timed against dense at first use" if requested == "auto" else None
-        return Placement(backend.name, timed)
-    if reason is None and requested == "auto":
-        if layer.pattern.sparsity < 0.5:
-            return Placement(backends.MASKED.name, "dense is faster below 50% sparsity")
-        unit = "tokens" if weight.ndim == 2 else "pixels in a batch"
-        return Placement(backend.name, f"stock torch below {backend.least_tokens(weight)} {unit}")
-    return Placement(backends.MASKED.name, reason) if reason else Placement(backend.name)
+    if reason is None and backends.on_tensor_cores(requested, weight.device) and not layer.legal:
+        reason = f"its mask is not {layer.pattern}"
+    timed = "timed against dense at first use" if requested == "auto" else None
+    return Placement(_MASKED, reason) if reason else Placement(backend.name, timed)
 
 
 def observed(layer: Layer, requested: str) -> Placement:
-    """`place`, corrected by what a GPU decided once it had seen the layer's input."""
+    """`place`, corrected by what was decided once the layer's input had been seen."""
     planned, weight = place(layer, requested), layer.parameter
-    if planned.backend in choice.BACKENDS and (job := layer.link.job) is not None:
+    if planned.backend == _MASKED or not layer.sparse:
+        return planned
+    if (job := layer.link.job) is not None and job.spec.backend == requested:
         return Placement(job.convolver.name, job.note)
     if planned.backend in choice.BACKENDS and weight.ndim == 2:
-        verdict = choice.for_device(weight.device).verdict(requested, weight, _rule(layer))
-        if verdict is not None:
+        matrix = layer.layout(weight)
+        if verdict := choice.for_device(weight.device).verdict(requested, matrix, _rule(layer)):
             return Placement(verdict.products.name, verdict.note)
     return planned
 
@@ -58,7 +57,7 @@ def follow(layer: Layer, requested: str, active: bool = True) -> None:
     layer.follow_parameter()
     if layer.backend_device != layer.parameter.device and active and requested == "auto":
         layer.backend = backends.resolve(requested, layer.parameter.device)
-        layer.backend_device = layer.parameter.device
+        layer.backend_device, layer.link.job = layer.parameter.device, None
         install(layer, requested)
 
 
@@ -72,46 +71,86 @@ def keep_up(layer: Layer, requested: str) -> None:
     if layer.backward is not None or grounds != layer.placed_for:
         install(layer, requested)
         layer.placed_for = None if layer.backward else grounds
+        # `auto` decides again each time that the density has moved by a factor of about 1.4.
+        density = round(2 * math.log2(1.001 - layer.pattern.sparsity))
+        if (kind := f"{layer.pattern} {density} {layer.sparse}") != layer.link.kind:
+            layer.link.start_over(kind, {})
 
 
 def install(layer: Layer, requested: str | None) -> None:
     """Puts the layer's modules on the kernel if it is to run there now, and else on stock torch."""
     active = requested is not None and layer.sparse
-    on_kernel = requested and active and place(layer, requested).backend != backends.MASKED.name
-    slicing = None if requested is None else layer.slicing
+    on_kernel = requested and active and place(layer, requested).backend != _MASKED
     for use in layer.uses:
-        ruled = active and _accelerated.takes_backward_rule(use.module, use.parent)
-        backward, fits = layer.backward if ruled else None, not _objection(use)
-        backend = requested if requested and on_kernel and fits else backends.MASKED.name
-        if backward or (fits and (on_kernel or slicing)):
-            _accelerated.accelerate(
-                use.module, backend, _rule(layer), backward, slicing, layer.link
-            )
+        module, name = use.host
+        backward = layer.backward if active and _accelerated.takes_backward_rule(module) else None
+        fits = not _accelerated.objection(module)
+        if backward or (on_kernel and fits):
+            backend = requested if requested and on_kernel and fits else _MASKED
+            setup = Setup(backend, _rule(layer), backward, layer.slicing, layer.link)
+            _accelerated.accelerate(module, name, setup)
         else:
-            _accelerated.decelerate(use.module)
+            _install_dense(use, layer, requested)
 
 
-def install_unpruned(candidate: Candidate, active: bool) -> None:
-    """A dense layer keeps to the model's memory budget too."""
-    for use in candidate.uses if candidate.slicing else ():
-        if not active:
-            _accelerated.decelerate(use.module)
-        elif not _objection(use):
-            settings = backends.MASKED.name, rules.HELD, None, candidate.slicing, candidate.link
-            _accelerated.accelerate(use.module, *settings)
+def install_unpruned(candidate: Candidate, requested: str | None) -> None:
+    for use in candidate.uses:
+        if candidate.slicing or has_sparse_input(use.module):
+            _install_dense(use, candidate, requested)
+
+
+def _install_dense(use: Use, weight: Layer | Candidate, requested: str | None) -> None:
+    """A dense product keeps to the memory budget too, and can skip the zeros of its input."""
+    module, name = use.host
+    by_input = requested not in (None, _MASKED) and has_sparse_input(module)
+    if requested is None or not (by_input or weight.slicing) or _accelerated.objection(module):
+        return _accelerated.decelerate(module, name)
+    backend = requested if by_input else _MASKED
+    setup = Setup(backend, rules.HELD, None, weight.slicing, weight.link, by_input)
+    _accelerated.accelerate(module, name, setup)
+
+
+def input_note(candidate: Candidate) -> str | None:
+    module, name = candidate.uses[0].host
+    setup, job = vars(module).get("_sparse", {}).get(name), candidate.link.job
+    if setup is None or not setup.sparse_input:
+        return None
+    return f"its 2:4 input is the sparse operand, on {job.convolver.name if job else setup.backend}"
 
 
 def plan(candidate: Candidate) -> str | None:
     if candidate.slicing is None:
         return None
-    objections = [_objection(use) for use in candidate.uses]
-    return f"not sliced: {objections[0]}" if all(objections) else candidate.link.describe_plan()
+    reason = _objection(candidate.uses)
+    swapped = input_note(candidate) is not None
+    return f"not sliced: {reason}" if reason else candidate.link.describe_plan(swapped)
 
 
-def _objection(use: Use) -> str | None:
-    return _accelerated.objection(use.module, use.parent)
+def choices(layer: Layer) -> dict[str, Any]:
+    """What `auto` has decided for this layer, for a resumed run to keep."""
+    state = {"kind": layer.link.kind, "calls": dict(layer.link.choices)}
+    if _has_fused_choices(layer):
+        chooser = choice.for_device(layer.parameter.device)
+        return state | {"fused": chooser.choices(layer.layout(layer.parameter), _rule(layer))}
+    return state
+
+
+def keep_choices(layer: Layer, state: dict[str, Any]) -> None:
+    layer.link.start_over(state["kind"], dict(state["calls"]))
+    if _has_fused_choices(layer):
+        chooser = choice.for_device(layer.parameter.device)
+        chooser.keep(layer.layout(layer.parameter), _rule(layer), state.get("fused", []))
+
+
+def _has_fused_choices(layer: Layer) -> bool:
+    return layer.backend.name in choice.BACKENDS and layer.parameter.ndim == 2
+
+
+def _objection(uses: list[Use]) -> str | None:
+    objections = [_accelerated.objection(use.host[0]) for use in uses]
+    return objections[0] if all(objections) else None
 
 
 def without_backward_rule(layer: Layer) -> bool:
     """Whether some module multiplies by this weight in a way that no rule can reach."""
-    return not all(_accelerated.takes_backward_rule(use.module, use.parent) for use in layer.uses)
+    return not all(_accelerated.takes_backward_rule(use.host[0]) for use in layer.uses)

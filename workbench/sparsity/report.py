@@ -27,7 +27,7 @@ class Report(dict[str, LayerReport]):
     def _rows(self) -> list[tuple[str, str, str, str, str]]:
         rows = [("layer", "pattern", "back end", "sparsity", "note")]
         for name, record in self.items():
-            note = f"skipped: {record.skipped}" if record.skipped else record.note
-            note = "; ".join(filter(None, (note, record.plan)))
+            note = f"skipped: {record.skipped}" if record.skipped else None
+            note = "; ".join(filter(None, (note, record.note, record.plan)))
             rows.append((name, record.pattern, record.backend, f"{record.sparsity:.1%}", note))
         return rows

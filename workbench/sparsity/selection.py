@@ -11,6 +11,7 @@ from torch import nn
 
 from workbench._errors import InputError, require_choice, require_type, unknown
 from workbench.nn import SemiSparseLinear
+from workbench.nn._accelerated import host
 from workbench.nn._link import Link
 from workbench.nn._slicing import Slicing
 from workbench.patterns import Pattern, parse_pattern
@@ -33,6 +34,10 @@ class Use:
     @property
     def name(self) -> str:
         return f"{self.module_name}.{self.attribute}".lstrip(".")
+
+    @property
+    def host(self) -> tuple[nn.Module, str]:
+        return host(self.module, self.parent, self.attribute)
 
     def is_called(self, text: str) -> bool:
         return text in (self.name, self.module_name)

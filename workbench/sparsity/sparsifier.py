@@ -48,7 +48,7 @@ class Sparsifier:
                 for layer in driver.layers:
                     self._hook_layer(driver, layer)
         for candidate in self._unpruned():
-            placement.install_unpruned(candidate, active=True)
+            placement.install_unpruned(candidate, self._backend)
         for optimizer, driver in zip(optimizers, drivers, strict=False):
             self._handles += hook_optimizer(optimizer, driver)
         watch.add(self, optimizers if self._method._prunes else [])
@@ -88,11 +88,13 @@ class Sparsifier:
         """What an exact resume needs, beside the model's and the optimizer's own state."""
         layers = {name: layer.state_dict() for name, layer in self._settled().items()}
         shared = saved.copied(self._context.state)
+        timed = self._layers.items() if self._backend == "auto" else ()
         return {
             "format": STATE_FORMAT,
             "method": self._method.name,
             "layers": layers,
             "shared": shared,
+            "choices": {name: placement.choices(layer) for name, layer in timed},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -103,6 +105,8 @@ class Sparsifier:
         self._context.state = saved.copied(state.get("shared", {}))
         for driver in self._drivers if self._active else ():
             driver.resume()
+        for name, choices in state.get("choices", {}).items() if self._backend == "auto" else ():
+            placement.keep_choices(self._layers[name], choices)
 
     def finalize(self, mapping: convert.Conversions | None = None) -> nn.Module:
         """Removes every hook, and returns the model: stock modules with the effective weights.
@@ -118,7 +122,7 @@ class Sparsifier:
                 layer.gradient.wanted, layer.leak = False, self._method._leaks(layer)
                 placement.install(layer, None)
             for candidate in self._unpruned():
-                placement.install_unpruned(candidate, active=False)
+                placement.install_unpruned(candidate, None)
             for handle in self._handles:
                 handle.remove()
             watch.remove(self)
@@ -176,14 +180,17 @@ class Sparsifier:
     def _record(self, candidate: Candidate) -> LayerReport:
         weight = shards.gather(shards.local(candidate.parameter), candidate.parameter)
         sparsity = statistics.sparsity(weight)
-        plan = placement.plan(candidate)
+        plan, by_input = placement.plan(candidate), placement.input_note(candidate)
         if candidate.skipped or not self._method._prunes:
-            return LayerReport("dense", placement.STOCK, sparsity, candidate.skipped, plan=plan)
+            return LayerReport(
+                "dense", placement.STOCK, sparsity, candidate.skipped, by_input, plan
+            )
         layer = self._layers[candidate.name]
         where = placement.observed(layer, self._backend)
         notes = [where.note]
         if not layer.sparse:
             notes = [f"on stock torch in its {self._context.timeline.dense_phase(layer.step)}"]
+        notes.append(by_input)
         if layer.pruning_func is not None:
             notes.append(f"pruned by {name_of(layer.pruning_func)}")
         if self._method._changes_backward(layer) and placement.without_backward_rule(layer):

@@ -22,6 +22,7 @@ from workbench.native.cuda import BLOCK
 from workbench.native.problem import Problem
 
 BACKENDS: dict[str, Any] = {cls.name: cls for cls in (CutlassBackend, CusparseltBackend)}
+WorkOf = Callable[[Products], Callable[[], object]]
 _ROUNDS, _REPEATS = 5, 3
 _LEAST_GAIN = 1.03  # the timing leaves out the cost of our autograd function
 
@@ -44,7 +45,7 @@ class Choice:
         self._gpu = gpu
         self._loaded: dict[str, TensorCoreBackend | str] = {}
         self._verdicts: dict[tuple[Any, ...], dict[tuple[Any, ...], Verdict]] = {}
-        self._for_convolutions: dict[tuple[Any, ...], Verdict] = {}
+        self._for_layers: dict[tuple[str, str], Verdict] = {}
         self._said: set[object] = set()
 
     def load(self, name: str) -> TensorCoreBackend | str:
@@ -78,7 +79,7 @@ class Choice:
         self, requested: str, x: Tensor, weight: Tensor, rule: str, training: bool
     ) -> Products:
         verdicts = self._verdicts.setdefault(_layer_key(requested, weight, rule), {})
-        call = training, x.dtype in ELEMENTS, size_class(len(x)), x.dtype
+        call = training, x.dtype in ELEMENTS, size_class(len(x)), str(x.dtype)
         if call not in verdicts:
             verdicts[call] = self._without_timing(requested, x.dtype) or self._time_linear(
                 x, weight, rule, training
@@ -87,23 +88,40 @@ class Choice:
             self._say_if_stock(requested, verdicts[call], topic, weight.shape)
         return verdicts[call].products
 
-    def for_convolution(
+    def for_layer(
         self,
         requested: str,
+        key: str,
         p: Problem,
         dtype: torch.dtype,
-        kind: tuple[Any, ...],
-        work: Callable[[Products], None],
+        work_of: WorkOf,
+        earlier: tuple[str, str | None] | None,
     ) -> Verdict:
-        """`kind` is all else that `work` depends on."""
-        key = requested, p._replace(batch=size_class(p.batch)), dtype, kind
-        if key not in self._for_convolutions:
+        """For a product that is not a whole Linear's. An `earlier` choice holds, if it can run."""
+        if earlier and (verdict := self._named(*earlier)):
+            return verdict
+        if (requested, key) not in self._for_layers:
             with torch.no_grad():
-                verdict = self._without_timing(requested, dtype) or self._race(p.tokens, work)
-            self._for_convolutions[key] = verdict
+                verdict = self._without_timing(requested, dtype) or self._race(p.tokens, work_of)
+            self._for_layers[requested, key] = verdict
             topic = p.weight_shape if dtype in ELEMENTS else dtype
             self._say_if_stock(requested, verdict, topic, p.weight_shape)
-        return self._for_convolutions[key]
+        return self._for_layers[requested, key]
+
+    def choices(self, weight: Tensor, rule: str) -> list[tuple[Any, ...]]:
+        """What `auto` has decided for such a Linear."""
+        verdicts = self._verdicts.get(_layer_key("auto", weight, rule), {})
+        return [(call, own.products.name, own.note) for call, own in verdicts.items()]
+
+    def keep(self, weight: Tensor, rule: str, choices: list[tuple[Any, ...]]) -> None:
+        for call, name, note in choices:
+            if verdict := self._named(name, note):
+                self._verdicts.setdefault(_layer_key("auto", weight, rule), {})[call] = verdict
+
+    def _named(self, name: str, note: str | None) -> Verdict | None:
+        rivals = self.usable("auto")
+        runners: list[Products] = [*rivals, *(rival.stock for rival in rivals[:1])]
+        return next((Verdict(runner, note) for runner in runners if runner.name == name), None)
 
     def _say_if_stock(
         self, requested: str, verdict: Verdict, topic: object, shape: tuple[int, ...]
@@ -132,22 +150,25 @@ class Choice:
                 weight = first.pruned(weight, rules.PRUNED_TO)
                 if training:
                     first.vouch(weight)
-            return self._race(len(x), functools.partial(_work, x, weight, rule, training))
+            return self._race(
+                len(x),
+                lambda products: functools.partial(_work, x, weight, rule, training, products),
+            )
 
-    def _race(self, tokens: int, work: Callable[[Products], None]) -> Verdict:
+    def _race(self, tokens: int, work_of: WorkOf) -> Verdict:
         self._gpu.require_not_capturing("timing a new shape")
         rivals = self.usable("auto")
         runners: list[Products] = [rivals[0].stock]
         failures = []
         for rival in rivals:
-            if reason := _failure(functools.partial(work, rival)):
+            if reason := _failure(lambda rival=rival: work_of(rival)()):
                 failures.append(f"{rival.name} failed ({reason})")
                 self._say_once(
                     (rival.name, reason), f"{failures[-1]}, and is dropped for this size."
                 )
             else:
                 runners.append(rival)
-        works = [functools.partial(work, runner) for runner in runners]
+        works = list(map(work_of, runners))
         dense, *ours = map(statistics.median, self._gpu.interleave(works, _ROUNDS, _REPEATS))
         gains = {rival: dense / seconds for rival, seconds in zip(runners[1:], ours, strict=True)}
         speeds = [f"{rival.name} {gain:.2f}x" for rival, gain in gains.items()]
@@ -169,7 +190,7 @@ def _work(x: Tensor, weight: Tensor, rule: str, training: bool, products: Produc
         products.input_gradient(y, weight, rule, kept)
 
 
-def _failure(work: Callable[[], None]) -> str | None:
+def _failure(work: Callable[..., object]) -> str | None:
     """What went wrong, by our account or by torch's. A full GPU is no fault of the back end."""
     try:
         work()

@@ -1,5 +1,7 @@
 """NVIDIA's cuSPARSELt, through torch's operators. Needs no compiler, and masks in plain torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -47,7 +49,7 @@ class CusparseltBackend(TensorCoreBackend):
     ) -> Tensor:
         """cuSPARSELt takes any matrix for a 2:4 one, and says nothing."""
         ready = padded(weight.to(x.dtype), _WEIGHT_UNIT, _WEIGHT_UNIT)
-        overfull = (ready != 0).view(len(ready), -1, 4).sum(-1, dtype=torch.uint8).amax(-1) > 2
+        overfull = _overfull_rows(ready)
         if wait and overfull.any():
             return self.stock.forward(x, weight, bias, rules.HELD, None)
         if not wait:  # torch cannot branch on the device, so a wrong row is at least made NaN
@@ -58,11 +60,26 @@ class CusparseltBackend(TensorCoreBackend):
     def _product(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: int | None = None
     ) -> Tensor:
-        shape = len(x), rows or len(weight)
+        return self._compressed(weight.to(x.dtype), rows or len(weight))(x, bias)
+
+    def packed_once(self, weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+        if _overfull_rows(padded(weight, _WEIGHT_UNIT, _WEIGHT_UNIT)).any():
+            return lambda x, bias: self.stock.forward(x, weight, bias, rules.HELD, None)
+        return self._compressed(weight, len(weight))
+
+    def _compressed(self, weight: Tensor, rows: int) -> Callable[[Tensor, Tensor | None], Tensor]:
         # torch checks no strides here: the weight must be contiguous, and x.T a plain transpose.
-        weight = padded(weight.to(x.dtype), _WEIGHT_UNIT, _WEIGHT_UNIT)
-        x, bias = padded(x, _TOKEN_UNIT, _WEIGHT_UNIT), padded_bias(bias, _WEIGHT_UNIT)
         with self.gpu.selected():
-            compressed = torch._cslt_compress(weight)
-            y = torch._cslt_sparse_mm(compressed, x.T, bias=bias, transpose_result=True)
-        return cropped(y, *shape)
+            compressed = torch._cslt_compress(padded(weight, _WEIGHT_UNIT, _WEIGHT_UNIT))
+
+        def product(x: Tensor, bias: Tensor | None) -> Tensor:
+            ready, bias = padded(x, _TOKEN_UNIT, _WEIGHT_UNIT), padded_bias(bias, _WEIGHT_UNIT)
+            with self.gpu.selected():
+                y = torch._cslt_sparse_mm(compressed, ready.T, bias=bias, transpose_result=True)
+            return cropped(y, len(x), rows)
+
+        return product
+
+
+def _overfull_rows(weight: Tensor) -> Tensor:
+    return (weight != 0).view(len(weight), -1, 4).sum(-1, dtype=torch.uint8).amax(-1) > 2

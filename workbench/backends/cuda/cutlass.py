@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -36,6 +36,7 @@ class CutlassBackend(TensorCoreBackend):
             cls(kernels, [tile]).self_test()
         backend = cls(kernels, tiles)
         backend._test_masks()
+        backend._test_estimate()
         return backend
 
     def forward(
@@ -49,6 +50,15 @@ class CutlassBackend(TensorCoreBackend):
         if rule == rules.HELD:  # the transpose is not 2:4
             return self.stock.input_gradient(dy, weight, rule, kept)
         return self.product(dy, kept, weight.T, None, self._check(weight, rule))
+
+    def packed_once(self, weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+        packed = self.kernels.pack(weight, cuda.NON_ZEROS, weight.dtype)
+        if cuda.overfull_flags(packed, *weight.shape).any():
+            return lambda x, bias: self.stock.forward(x, weight, bias, rules.HELD, None)
+        return lambda x, bias: self.product(x, packed, weight, bias)
+
+    def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
+        return self.kernels.mvue(dy, draws)
 
     def _check(self, weight: Tensor, rule: str) -> Check:
         """Ask of the weight itself: inside an operator, a view does not share its version."""
@@ -125,6 +135,14 @@ class CutlassBackend(TensorCoreBackend):
                 backend.restore_(weight, latent, mask, grad, 0.5)
                 results.append(torch.stack([mask.to(dtype), pruned, weight, grad]))
             self.require_equal(results[0], results[1], f"{pattern} masks, {dtype}")
+
+    def _test_estimate(self) -> None:
+        generator = torch.Generator().manual_seed(0)
+        dy = torch.randint(-9, 10, (134, 261), generator=generator, device="cpu")
+        draws = torch.rand(34, 261, generator=generator, dtype=torch.float32, device="cpu")
+        for dtype in ELEMENTS:
+            ours = self.estimate(dy.to(self.gpu.device, dtype), draws.to(self.gpu.device))
+            self.require_equal(ours, super().estimate(dy.to(dtype), draws), f"MVUE, {dtype}")
 
 
 def _is_flat_like(weight: Tensor, tensor: Tensor) -> bool:

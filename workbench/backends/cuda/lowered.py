@@ -4,25 +4,30 @@ The unfolded input has its channels last, padded to a multiple of 4, so that a 2
 2:4 matrix. A product whose weight is not 2:4 along its reduction is left to torch.
 """
 
+import functools
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from workbench.backends import rules
-from workbench.backends.convolver import Convolver, Layout
+from workbench.backends.convolver import Convolver, Fixed, Layout
 from workbench.backends.cuda.products import new_kept
 from workbench.backends.cuda.tensor_cores import TensorCoreBackend
 from workbench.native.cuda import BLOCK, round_up
 from workbench.native.problem import Problem
+
+_Product = Callable[[Tensor, Tensor | None], Tensor]  # by one matrix, of its input and a bias
 
 
 class Lowered(Convolver):
     """`trusted`: the layer's weight is known to be 2:4, so no product need wait for a check."""
 
     takes_fp32 = False
+    serves_again = False
 
     def __init__(
         self, backend: TensorCoreBackend, rule: str, transposed: bool, trusted: bool, training: bool
@@ -35,25 +40,37 @@ class Lowered(Convolver):
     def forward(self, p: Problem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._forward:
             return super().forward(p, x, weight, bias)
-        biases = [None] * p.groups if bias is None else bias.chunk(p.groups)
-        groups = zip(x.chunk(p.groups, 1), weight.chunk(p.groups), biases, strict=True)
-        parts = [self._product(_unfolded(p, own), _matrix(w), b) for own, w, b in groups]
-        return _joined(parts).view(p.batch, *p.output_size, -1).movedim(-1, 1)
+        return _forward(p, x, [self._by(_matrix(w)) for w in weight.chunk(p.groups)], bias)
 
     def back(self, p: Problem, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._back:
             return super().back(p, dy, weight, bias)
-        slopes = dy.movedim(1, -1).flatten(0, -2).chunk(p.groups, 1)
-        groups = zip(slopes, weight.chunk(p.groups), strict=True)
-        dx = _joined([_folded(p, self._product(own, _matrix(w).T, None)) for own, w in groups])
-        return (dx if bias is None else dx + bias).to(dy.dtype).movedim(-1, 1)
+        return _back(p, dy, [self._by(_matrix(w).T) for w in weight.chunk(p.groups)], bias)
 
-    def _product(self, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    def fixed(self, weight: Tensor, back: bool) -> Fixed:
+        @functools.cache
+        def packed(groups: int) -> list[_Product]:
+            matrices = map(_matrix, weight.chunk(groups))
+            return [self._backend.packed_once((m.T if back else m).contiguous()) for m in matrices]
+
+        return lambda p, x, bias: (_back if back else _forward)(p, x, packed(p.groups), bias)
+
+    def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
+        return self._backend.estimate(dy, draws)
+
+    def estimated_gradient(self, p: Problem, dy: Tensor, x: Tensor) -> Tensor:
+        """The estimate's transpose is 2:4, and takes the weight's place."""
+        groups = zip(_by_token(p, dy), x.chunk(p.groups, 1), strict=True)
+        parts = [self._by(own.T, True)(_unfolded(p, images).T, None) for own, images in groups]
+        by_tap = _joined(parts).T.unflatten(1, (*p.kernel, -1))
+        return by_tap[..., : p.inputs].movedim(-1, 1)
+
+    def _by(self, matrix: Tensor, certain: bool = False) -> _Product:
         matrix = matrix.clone(memory_format=torch.contiguous_format)
-        if self._trusted:
+        if self._trusted or certain:
             self._backend.vouch(matrix)
         kept = new_kept(matrix, rules.HELD) if self._training else None
-        return self._backend.forward(rows, matrix, bias, rules.HELD, kept)
+        return lambda rows, bias: self._backend.forward(rows, matrix, bias, rules.HELD, kept)
 
     def scratch(self, p: Problem, layout: Layout) -> int:
         columns = round_up(math.prod(p.kernel) * round_up(p.inputs, 4), BLOCK)
@@ -62,6 +79,23 @@ class Lowered(Convolver):
         # Each operand is made, and then copied to be padded or cropped.
         own = 4 * tokens * (columns + p.groups * rows) + 8 * padded + 12 * rows * columns
         return max(own, super().scratch(p, layout))
+
+
+def _forward(p: Problem, x: Tensor, products: list[_Product], bias: Tensor | None) -> Tensor:
+    biases = [None] * p.groups if bias is None else bias.chunk(p.groups)
+    groups = zip(products, x.chunk(p.groups, 1), biases, strict=True)
+    parts = [product(_unfolded(p, own), shift) for product, own, shift in groups]
+    return _joined(parts).view(p.batch, *p.output_size, -1).movedim(-1, 1)
+
+
+def _back(p: Problem, dy: Tensor, products: list[_Product], bias: Tensor | None) -> Tensor:
+    groups = zip(products, _by_token(p, dy), strict=True)
+    dx = _joined([_folded(p, product(own, None)) for product, own in groups])
+    return (dx if bias is None else dx + bias).to(dy.dtype).movedim(-1, 1)
+
+
+def _by_token(p: Problem, dy: Tensor) -> tuple[Tensor, ...]:
+    return dy.movedim(1, -1).flatten(0, -2).chunk(p.groups, 1)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

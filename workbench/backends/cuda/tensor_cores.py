@@ -2,6 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from workbench._errors import BackendError
 from workbench.backends import rules
 from workbench.backends.cuda.products import Stock, new_kept
 from workbench.backends.masked import MASKED, MaskedBackend
+from workbench.backends.mvue import estimate_rows
 from workbench.native.gpu import Gpu
 from workbench.patterns import Pattern
 
@@ -18,6 +20,11 @@ ELEMENTS = (torch.bfloat16, torch.float16)
 
 # For a storage, its tensors' version when it was last known to hold only its mask.
 _vouched = WeakIdKeyDictionary()
+
+
+def vouch(tensor: Tensor) -> None:
+    if not tensor.is_inference():
+        _vouched[tensor.untyped_storage()] = tensor._version
 
 
 class TensorCoreBackend(MaskedBackend, ABC):
@@ -35,6 +42,13 @@ class TensorCoreBackend(MaskedBackend, ABC):
     @abstractmethod
     def input_gradient(self, dy: Tensor, weight: Tensor, rule: str, kept: Tensor) -> Tensor: ...
 
+    @abstractmethod
+    def packed_once(self, weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """The product by a weight that will not change. It waits to check that it is 2:4."""
+
+    def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
+        return estimate_rows(dy, draws)
+
     def objection(self, weight: Tensor) -> str | None:
         if weight.device != self.gpu.device:
             return f"the weight is on {weight.device}"
@@ -51,8 +65,7 @@ class TensorCoreBackend(MaskedBackend, ABC):
         return self.forward(x, weight, bias, rules.HELD, None)
 
     def vouch(self, weight: Tensor) -> None:
-        if not weight.is_inference():
-            _vouched[weight.untyped_storage()] = weight._version
+        vouch(weight)
 
     def worth_waiting_for(self, weight: Tensor) -> bool:
         """Whether to wait for the GPU to say if `weight` is 2:4, and take the stock path if not.

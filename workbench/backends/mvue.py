@@ -28,25 +28,15 @@ def estimate(groups: Tensor, draws: Tensor) -> Tensor:
     return raised.copysign_(groups).mul_(picked.clamp_(max=1))
 
 
-@torch.library.custom_op("workbench::mvue", mutates_args=())
-def mvue(dy: Tensor, seed: Tensor) -> Tensor:
-    """dy: (tokens, features). Keeps 2 of every 4 tokens, for each feature."""
+def draws_for(dy: Tensor, seed: Tensor) -> Tensor:
+    """dy: (tokens, features). One number for every 4 tokens of each feature."""
+    generator = torch.Generator(dy.device).manual_seed(int(seed))
+    shape = -(-len(dy) // 4), dy.shape[1]
+    return torch.rand(shape, generator=generator, device=dy.device, dtype=torch.float32)
+
+
+def estimate_rows(dy: Tensor, draws: Tensor) -> Tensor:
     tokens, features = dy.shape
     wide = dy.to(torch.promote_types(dy.dtype, torch.float32))
-    count = -(-tokens // 4)
-    groups = (pad(wide, (0, 0, 0, -tokens % 4)) if tokens % 4 else wide).reshape(count, 4, features)
-    generator = torch.Generator(dy.device).manual_seed(int(seed))
-    draws = torch.rand(count, 1, features, generator=generator, device=dy.device)
-    return estimate(groups, draws).flatten(0, 1)[:tokens].to(dy.dtype).contiguous()
-
-
-mvue.register_fake(lambda dy, seed: dy.new_empty(dy.shape))
-
-
-@torch.library.custom_op("workbench::next_seed", mutates_args=("counter",))
-def next_seed(counter: Tensor) -> Tensor:
-    """An operator, since a compiler would redo a plain copy in the backward pass, too late."""
-    return counter.add_(1).clone()
-
-
-next_seed.register_fake(lambda counter: counter.new_empty(()))
+    groups = (pad(wide, (0, 0, 0, -tokens % 4)) if tokens % 4 else wide).reshape(-1, 4, features)
+    return estimate(groups, draws[:, None]).flatten(0, 1)[:tokens].to(dy.dtype).contiguous()

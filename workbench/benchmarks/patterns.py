@@ -1,0 +1,129 @@
+"""A Linear under `wb.sparsify`, for each kind of mask, beside dense torch and beside its peers."""
+
+import copy
+import functools
+import importlib.util
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from workbench.benchmarks.cases import Case, Shape, Sizes, Work, both_ways, compare, shape_name
+from workbench.sparsity import methods
+from workbench.sparsity.sparsify import sparsify
+
+
+class Recipe(NamedTuple):
+    pattern: str
+    sparsity: float | None = None
+    straight_through: bool = False
+    mvue: bool = False
+
+    def __str__(self) -> str:
+        rule = "MVUE" if self.mvue else "SR-STE" if self.straight_through else "fixed mask"
+        return f"{self.mask}, {rule}"
+
+    @property
+    def mask(self) -> str:
+        return self.pattern if self.sparsity is None else f"{self.sparsity:.0%} {self.pattern}"
+
+
+RECIPES = (
+    Recipe("2:4t", straight_through=True),
+    Recipe("2:4t", straight_through=True, mvue=True),
+    *map(Recipe, ("2:4t", "2:4", "1:4")),
+    *(Recipe("unstructured", sparsity) for sparsity in (0.9, 0.95)),
+    Recipe("block:4x4", 0.9),
+    Recipe("64:2:8"),
+)
+SERVED = Recipe("2:4"), Recipe("unstructured", 0.9)
+CURVE = tuple(
+    Recipe(pattern, sparsity)
+    for pattern in ("unstructured", "block:4x4")
+    for sparsity in (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98)
+) + tuple(map(Recipe, ("2:4t", "2:4", "1:4", "1:8", "1:16")))
+_SERVED_REPEATS = 10
+
+
+class _Still(torch.optim.Optimizer):
+    """Leaves the weights alone, so that a step is just the Sparsifier's own work."""
+
+    def step(self, closure: Any = None) -> Any:
+        return None
+
+
+def _sparse_work(layer: nn.Module, recipe: Recipe, backend: str, x: Tensor, dy: Tensor) -> Any:
+    layer = copy.deepcopy(layer)
+    optimizer = _Still(layer.parameters(), {})
+    method = methods.SRSTE(mvue=recipe.mvue) if recipe.straight_through else "magnitude"
+    sparsify(layer, optimizer, method, recipe.pattern, recipe.sparsity, backend=backend)
+
+    def work() -> list[Tensor]:
+        results = both_ways(layer, x, dy)
+        optimizer.step()
+        return results
+
+    return work, layer.weight
+
+
+def recipe_case(recipe: Recipe, shape: Shape, tokens: int) -> Case:
+    layer = nn.Linear(shape[1], shape[0])
+    x, dy = torch.randn(tokens, shape[1], requires_grad=True), torch.randn(tokens, shape[0])
+    (ours, weight), (masked, _) = (_sparse_work(layer, recipe, b, x, dy) for b in ("cpu", "masked"))
+    name, peers = f"forward + backward, {recipe}", {"masked": masked}
+    error = compare(name, ours(), masked())
+    if not recipe.straight_through:
+        peers["CSR"] = _csr_work(weight.detach(), layer.bias.detach(), x.detach(), dy)
+        if importlib.util.find_spec("sparseprop"):
+            peers["SparseProp"] = _sparseprop_work(weight.detach(), layer.bias.detach(), x, dy)
+    dense = functools.partial(both_ways, layer, x, dy)
+    return Case(name, shape_name(shape), tokens, dense, ours, error, peers=peers)
+
+
+def _csr_work(weight: Tensor, bias: Tensor, x: Tensor, dy: Tensor) -> Work:
+    """At its best: both orientations are converted beforehand, and no result is transposed back."""
+    with warnings.catch_warnings(action="ignore"):  # that the layout is in beta
+        straight, across = weight.to_sparse_csr(), weight.T.contiguous().to_sparse_csr()
+    return lambda: (
+        torch.addmm(bias[:, None], straight, x.T.contiguous()),
+        across @ (slopes := dy.T.contiguous()),
+        torch.sparse.sampled_addmm(straight, slopes, x.T.contiguous().T, beta=0),
+        dy.sum(0),
+    )
+
+
+def _sparseprop_work(weight: Tensor, bias: Tensor, x: Tensor, dy: Tensor) -> Work:
+    layer = importlib.import_module("sparseprop.modules").SparseLinear(weight, nn.Parameter(bias))
+    return functools.partial(both_ways, layer, x, dy)
+
+
+def pattern_cases(recipes: tuple[Recipe, ...], sizes: Sizes) -> Iterator[Case]:
+    return (recipe_case(r, shape, sizes.tokens) for r in recipes for shape in sizes.shapes)
+
+
+def served_cases(side: int, batches: tuple[int, ...] = (1, 8, 64)) -> Iterator[Case]:
+    from workbench.packing.load import load_packed  # which needs safetensors
+    from workbench.packing.save import save_packed
+
+    for recipe in SERVED:
+        dense = nn.Linear(side, side).requires_grad_(False)
+        sparsify(dense, None, "magnitude", recipe.pattern, recipe.sparsity).finalize()
+        with tempfile.TemporaryDirectory() as folder:
+            save_packed(dense, path := Path(folder, "layer.safetensors"))
+            ours = load_packed(path, nn.Linear(side, side), backend="cpu")
+        for tokens in batches:
+            x, name = torch.randn(tokens, side), f"inference, {recipe.mask}, loaded packed"
+            error = compare(name, [ours(x)], [dense(x)])
+            stock, packed = (functools.partial(_repeat, layer, x) for layer in (dense, ours))
+            yield Case(
+                name, shape_name((side, side)), tokens, stock, packed, error, _SERVED_REPEATS
+            )
+
+
+def _repeat(layer: nn.Module, x: Tensor) -> None:
+    for _ in range(_SERVED_REPEATS):
+        layer(x)

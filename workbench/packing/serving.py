@@ -1,0 +1,56 @@
+"""Puts a loaded model's sparse layers on the kernels, packed once, for inference."""
+
+import torch
+from torch import Tensor, nn
+
+from workbench import backends
+from workbench._errors import InputError, warn
+from workbench.backends import rules
+from workbench.nn import _accelerated
+from workbench.nn._link import Link
+from workbench.nn._setup import Setup
+from workbench.patterns import NM, Unstructured
+from workbench.sparsity import statistics, watch
+from workbench.sparsity.selection import select
+
+_LEAST_SPARSITY = 0.25
+
+
+def check(model: nn.Module, backend: str) -> None:
+    backends.check_name(backend)
+    for device in {parameter.device for parameter in model.parameters()}:
+        backends.resolve(backend, device)
+    if watch.holding(model.parameters()):
+        raise InputError(
+            "a Sparsifier holds this model, and would train it. Call finalize() first."
+        )
+
+
+def serve(model: nn.Module, backend: str) -> None:
+    """The parameters are frozen, since a fused optimizer's writes could not be noticed."""
+    model.eval().requires_grad_(False)
+    served, left = 0, []
+    for candidate in select(model, Unstructured(sparsity=0), None, None):
+        weight = candidate.parameter
+        if candidate.layout is None or statistics.sparsity(weight) < _LEAST_SPARSITY:
+            continue
+        chosen, rule = backends.resolve(backend, weight.device), _rule(candidate.layout(weight))
+        reason = chosen.objection(weight)
+        if rule is None and backends.on_tensor_cores(backend, weight.device):
+            reason = "tensor cores need 2:4"
+        for module, name in (use.host for use in candidate.uses):
+            if why := reason or _accelerated.objection(module):
+                left.append(f"{candidate.name} ({why})")
+                continue
+            link = Link(weight, packs_once=True)
+            _accelerated.accelerate(module, name, Setup(backend, rule or rules.HELD, link=link))
+            served += 1
+    if left:
+        warn(f"these sparse weights stay on stock torch: {', '.join(left)}.")
+    elif not served:
+        warn(f"no weight is {_LEAST_SPARSITY:.0%} sparse, so the model stays on stock torch.")
+
+
+def _rule(stack: Tensor) -> str | None:
+    mask = stack.to(torch.bool)
+    return next((rules.held(own) for own in (rules.PRUNED_TO, NM(2, 4)) if own.holds(mask)), None)
