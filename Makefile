@@ -17,7 +17,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet $(PIP_ARGS) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 lab: $(READY)
@@ -42,27 +42,27 @@ bench: $(READY)
 
 # Needs clang, and on x86 Debian's g++-aarch64-linux-gnu and qemu-user: see .ci/run.
 kernel-check: $(READY)
-	$(BIN)/python -m pytest -m toolchains $(ARGS)
+	$(BIN)/python -m pytest tests/kernels -m toolchains $(ARGS)
 
 install-check: $(READY)
-	$(BIN)/python -m pytest -m install $(ARGS)
+	$(BIN)/python -m pytest tests/project -m install $(ARGS)
 
 process-check: $(READY)
-	$(BIN)/python -m pytest -m processes $(ARGS)
+	$(BIN)/python -m pytest tests/sparsity tests/training -m processes $(ARGS)
 
 accuracy-check: $(READY)
-	$(BIN)/python -m pytest -m accuracy $(ARGS)
+	$(BIN)/python -m pytest tests/training -m accuracy $(ARGS)
 
 # Needs Chromium: see .ci/run.
 notebook-check: $(READY)
-	$(BIN)/python -m pytest -m notebooks $(ARGS)
+	$(BIN)/python -m pytest tests/views -m notebooks $(ARGS)
 
 # All that can be proved of the CUDA back ends with no GPU. Needs nvcc: see docs/gpu.md.
 # The slowest build starts at once, beside the tests; the one that needs it reports any failure.
 cuda-check: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/cuda/requirements.txt
 	$(BIN)/python -m workbench.doctor --build sm_90a >/dev/null 2>&1 & \
-	$(BIN)/python -m pytest -m "cuda and not gpu" $(ARGS); status=$$?; wait; exit $$status
+	$(BIN)/python -m pytest tests/cuda -m "cuda and not gpu" $(ARGS); status=$$?; wait; exit $$status
 
 # Installs nothing, so that it runs with no network. Without .venv, it runs on $(PYTHON).
 gpu-check:

@@ -1,10 +1,13 @@
 import os
+import signal
 
 import pytest
 import torch
 
 from workbench import backends
 
+# A shell starts a background job with Ctrl-C ignored, and every process of ours would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 if "WORKBENCH_TEST_GPU" not in os.environ:  # which `make gpu-check` sets
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -33,7 +33,7 @@ def test_smoke_runs(source):
     where = run(own, "-c", "from workbench import _paths; print(_paths.shipped('conf'))", **clean)
     assert Path(where.stdout.strip()).is_relative_to(Path("env").absolute())
 
-    words = "+exp=smoke", "backend=cpu", "out=run"
+    words = "+exp=smoke", "backend=cpu", "trainer.compare_dense=false", "out=run"
     said = run(own, "-m", "workbench.run", *words, WORKBENCH_CACHE="new", **clean)
     summary = wb.load_run("run").summary
     assert "compiling" in said.stderr and summary["status"] == "finished"
