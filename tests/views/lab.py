@@ -25,6 +25,11 @@ _SERVER = (
     "--ServerApp.log_level=ERROR",
 )
 _BROWSER = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+# anywidget allows a script two seconds to load. Here it gets none, as if the machine were busy.
+_SLOW_MACHINE = """{
+    const timeout = AbortSignal.timeout.bind(AbortSignal);
+    AbortSignal.timeout = (ms) => timeout(ms == 2000 ? 0 : ms);
+}"""
 _KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 
 
@@ -45,6 +50,7 @@ def notebook_in_lab(name, height=2400):
             browser = playwright.chromium.launch(executable_path=chromium, args=_BROWSER)
             page = browser.new_page(viewport={"width": 1500, "height": height})
             page.set_default_timeout(120_000)
+            page.add_init_script(_SLOW_MACHINE)
             page.goto(f"{url}lab/tree/{name}?token={token}")
             page.wait_for_function(f"{_KERNEL}?.status == 'idle'")
             yield page

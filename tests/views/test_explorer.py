@@ -13,6 +13,7 @@ from torch import nn
 
 import workbench as wb
 from tests.oracles import mlp, train
+from tests.views.drawn import drawn
 from workbench.tracking.matrices import pooled
 from workbench.views.charts import BLUE, ORANGE
 
@@ -35,7 +36,7 @@ def coloured(view, colour):
 
 
 def traces(view, name):
-    return [trace for trace in view._grid.widget.data if trace.name == name]
+    return [trace for trace in drawn(view).data if trace.name == name]
 
 
 def test_scrubbing_shows_each_snapshot_and_moves_the_cursor(run):
@@ -43,7 +44,7 @@ def test_scrubbing_shows_each_snapshot_and_moves_the_cursor(run):
     for number, step in enumerate(run.mask_steps):
         view._play.value = number
         assert torch.equal(coloured(view, BLUE), run.masks(step)[UP])
-        assert {shape.x0 for shape in view._grid.widget.layout.shapes} == {step}
+        assert {shape.x0 for shape in drawn(view).layout.shapes} == {step}
     assert list(traces(view, "train")[0].y) == [row["train/loss"] for row in run.history]
     assert not view.message.value
 

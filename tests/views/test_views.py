@@ -16,6 +16,7 @@ from torch import nn
 import workbench as wb
 from tests.oracles import highest, mlp, pruned
 from tests.processes import CHECKOUT, TINY
+from tests.views.drawn import drawn
 
 SMALL = " ".join(word for word in TINY[1:] if "steps" not in word)
 
@@ -32,7 +33,7 @@ def test_the_launcher_offers_what_conf_holds_and_shows_the_command_and_the_sched
         "+exp=smoke method=gmp schedule=linear pattern=unstructured sparsity=0.9 trainer.steps=8"
     )
     assert view.command == f"python -m workbench.run --config-dir mine {words}"
-    assert list(view._grid.widget.data[0].y) == pytest.approx([0.15 * min(t, 6) for t in range(9)])
+    assert list(drawn(view).data[0].y) == pytest.approx([0.15 * min(t, 6) for t in range(9)])
 
     view.groups["method"].value = "bi_mask"
     assert "makes no sense" in view.message.value and view._start.disabled
@@ -74,7 +75,7 @@ def test_comparison(run):
     assert view.table["runs"].to_dict() == {"dense": 1, "magnitude": 1, "ste": 2}
     assert {"method", "method.score"} <= set(view.table) and "seed" not in view.table
     view.filter.value, view.metric.value = "method=ste,rigl finished", "train/loss"
-    band, mean, speed, sparsity, overlap, chance = view._grid.widget.data
+    band, mean, speed, sparsity, overlap, chance = drawn(view).data
     losses = np.array([own.metrics["train/loss"] for own in (run, other)])
     assert list(mean.y) == pytest.approx(losses.mean(0))
     assert list(band.y[:6]) == pytest.approx(losses.mean(0) + losses.std(0, ddof=1))

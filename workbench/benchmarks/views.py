@@ -42,7 +42,7 @@ def _row(work: str, act: Callable[[int], Explorer], turns: int) -> dict[str, Any
         began = time.perf_counter()
         view = act(turn)
         times.append(1000 * (time.perf_counter() - began))
-        sizes.append(len(view.picture.value) + len(view._grid.widget.to_json()))
+        sizes.append(len(view.picture.value) + len(view._grid.widget._figure.value))
     return {
         "work": work,
         "ms": statistics.median(times),

@@ -5,9 +5,9 @@ from html import escape
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
 from workbench.views.charts import GREY, Chart, Series
+from workbench.views.plot import Plot
 
 _CLEAR, _FAINT = "rgba(0,0,0,0)", "rgba(138,138,138,0.2)"
 _AXIS = {
@@ -18,6 +18,7 @@ _AXIS = {
     "automargin": True,
     "autotypenumbers": "strict",
 }
+_NO_AXES = {"xaxis": {"visible": False}, "yaxis": {"visible": False}}
 _BETWEEN_ROWS, _BETWEEN_COLUMNS = 78, 0.26  # in pixels, and in widths of a column
 
 
@@ -26,42 +27,24 @@ class Grid:
         self, columns: int, width: int, row_height: int = 190, one_legend: bool = False
     ) -> None:
         self._columns, self._row_height, self._one_legend = columns, row_height, one_legend
-        self._shown: Sequence[Chart] = ()
-        self.widget = go.FigureWidget(
-            layout={
-                "template": {},
-                "width": width,
-                "paper_bgcolor": _CLEAR,
-                "plot_bgcolor": _CLEAR,
-                "font": {"color": GREY, "size": 11},
-                "margin": {"l": 55, "r": 10, "t": 28, "b": 40},
-                "modebar": {"bgcolor": _CLEAR, "color": GREY, "activecolor": GREY},
-                "barmode": "overlay",
-                "bargap": 0.08,
-            }
-        )
+        self._style = {
+            "width": width,
+            "paper_bgcolor": _CLEAR,
+            "plot_bgcolor": _CLEAR,
+            "font": {"color": GREY, "size": 11},
+            "margin": {"l": 55, "r": 10, "t": 28, "b": 40},
+            "modebar": {"bgcolor": _CLEAR, "color": GREY, "activecolor": GREY},
+            "barmode": "overlay",
+            "bargap": 0.08,
+        }
+        self.widget = Plot([], {**self._style, "height": row_height, **_NO_AXES})
 
     def show(self, charts: Sequence[Chart]) -> None:
-        """Sends only what has changed."""
-        widget, before = self.widget, self._shown
-        self._shown = charts
-        if list(map(_outline, charts)) != list(map(_outline, before)):
-            widget.data = []
-            widget.update_layout(self._layout(charts), overwrite=True)
-            widget.add_traces([t for n, c in enumerate(charts) for t in self._traces(n, c)])
-            return
-        olds, news = ([s for chart in own for s in chart.series] for own in (before, charts))
-        traces = [
-            (new is not old, p) for old, new in zip(olds, news, strict=True) for p in _points(new)
-        ]
-        changed = {index: points for index, (fresh, points) in enumerate(traces) if fresh}
-        rules = enumerate(map(_rule, filter(_is_ruled, charts)))
-        # Every trace gets both keys: the browser would erase one that a batched update left out.
-        widget.plotly_update(
-            {key: [points[key] for points in changed.values()] for key in "xy" if changed},
-            {f"shapes[{n}].{key}": value for n, rule in rules for key, value in rule.items()},
-            list(changed),
-        )
+        traces = [trace for n, chart in enumerate(charts) for trace in self._traces(n, chart)]
+        # The user's zoom holds for as long as the charts are of the same things.
+        subjects = [(c.x_label, c.y_label, [s.name for s in c.series]) for c in charts]
+        layout = {**self._style, **self._layout(charts), "uirevision": repr(subjects)}
+        self.widget.draw(traces, layout)
 
     def _traces(self, number: int, chart: Chart) -> list[dict[str, Any]]:
         n, traces = _suffix(number), []
@@ -133,34 +116,21 @@ def _axis(label: str, start: float, end: float, anchor: str) -> dict[str, Any]:
     return {**_AXIS, "title": title, "domain": [start, end], "anchor": anchor}
 
 
-def _outline(chart: Chart) -> object:
-    """All that cannot be changed without drawing the chart afresh."""
-    series = [
-        (
-            s.name,
-            s.kind,
-            s.style,
-            s.spread if s.kind == "points" else s.spread is None,
-            len(s.x) == 1,
-        )
-        for s in chart.series
-    ]
-    return chart.x_label, chart.y_label, chart.note, _is_ruled(chart), chart.categorical, series
-
-
 def _is_ruled(chart: Chart) -> bool:
     return bool(chart.series) and (chart.cursor, chart.level) != (None, None)
 
 
 def _rule(chart: Chart) -> dict[str, Any]:
+    (at,) = _finite(np.array([chart.level if chart.cursor is None else chart.cursor], float))
     if chart.cursor is not None:
-        return {"x0": chart.cursor, "x1": chart.cursor, "y0": 0, "y1": 1}
-    return {"x0": 0, "x1": 1, "y0": chart.level, "y1": chart.level}
+        return {"x0": at, "x1": at, "y0": 0, "y1": 1}
+    return {"x0": 0, "x1": 1, "y0": at, "y1": at}
 
 
 def _points(series: Series) -> list[dict[str, Any]]:
     """For each of the series' traces: its band, if it has one, and itself."""
-    x = [escape(value) if isinstance(value, str) else float(value) for value in series.x]
+    named = len(series.x) and isinstance(series.x[0], str)
+    x: list[Any] = [*map(escape, series.x)] if named else _finite(np.asarray(series.x, float))
     y = np.asarray(series.y, float)
     points: dict[str, Any] = {"x": x, "y": _finite(y)}
     if series.spread is None:

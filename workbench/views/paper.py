@@ -30,14 +30,14 @@ def figure(charts: Sequence[Chart], columns: int, pictures: Sequence[Picture] = 
     return result
 
 
-def _text(name: object) -> str:
+def as_text(name: object) -> str:
     """A dollar sign would begin mathematics."""
     return str(name).replace("$", r"\$")
 
 
 def _draw_chart(axes: Any, chart: Chart) -> None:
     handles = [_draw_series(axes, series, chart.categorical) for series in chart.series]
-    axes.set(xlabel=_text(chart.x_label), ylabel=_text(chart.y_label))
+    axes.set(xlabel=as_text(chart.x_label), ylabel=as_text(chart.y_label))
     axes.spines[["top", "right"]].set_visible(False)
     if chart.series and chart.series[0].kind == "points":
         axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
@@ -48,15 +48,15 @@ def _draw_chart(axes: Any, chart: Chart) -> None:
     if chart.level is not None:
         axes.axhline(chart.level, color=GREY, linestyle=":")
     if not handles:
-        axes.text(0.5, 0.5, _text(chart.note), ha="center", color=GREY, transform=axes.transAxes)
+        axes.text(0.5, 0.5, as_text(chart.note), ha="center", color=GREY, transform=axes.transAxes)
     elif chart.legend and len(handles) > 1:
-        axes.legend(handles, [_text(s.name) for s in chart.series], fontsize=7, frameon=False)
+        axes.legend(handles, [as_text(s.name) for s in chart.series], fontsize=7, frameon=False)
     if chart.categorical and sum(map(len, chart.series[0].x)) > _UPRIGHT:
         axes.tick_params("x", labelrotation=90)
 
 
 def _draw_series(axes: Any, series: Series, categorical: bool) -> Any:
-    x, y = [_text(name) for name in series.x] if categorical else series.x, np.asarray(series.y)
+    x, y = [as_text(name) for name in series.x] if categorical else series.x, np.asarray(series.y)
     if series.kind == "bars":
         width = 0.8 if categorical or len(x) < 2 else float(np.diff(x).min())
         return axes.bar(x, y, width, color=series.colour, alpha=0.75)
@@ -74,7 +74,7 @@ def _draw_picture(axes: Any, picture: Picture) -> None:
     extent = columns.start, columns.stop, rows.stop, rows.start
     axes.imshow(picture.palette[picture.pixels], extent=extent, aspect="auto")
     axes.set(xlabel="input", ylabel="output")
-    axes.set_title(_text(picture.title), fontsize=9)
+    axes.set_title(as_text(picture.title), fontsize=9)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(4, integer=True))
     if picture.keys:
