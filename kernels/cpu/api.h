@@ -107,6 +107,10 @@ void wb_select(const float* weight, int64_t rows, int64_t columns, int transposa
 int wb_best_mask(const float* scores, int64_t matrices, int64_t rows, int64_t columns, int n, int m,
                  uint8_t* mask, int threads);
 
+// The mask of the `count` highest scores that are set in `among`, which must hold as many. NaN
+// ranks highest, and the lowest index wins a tie.
+int wb_top(const float* scores, const uint8_t* among, int64_t size, int64_t count, uint8_t* mask);
+
 // Everything that the mask statistics count in a contiguous (rows, columns) weight, in one pass.
 // The dense weight is what wb_restore would make of `weight` and `latent`. `previous` is an earlier
 // mask. `history` has bit 0 where any mask kept the entry, and bit 1 where the first did.

@@ -47,8 +47,10 @@ WB_INLINE void add_dense_tile(const float* slopes, const float* inputs, int toke
 
 void add_dense(const Sweep& s, int columns, float* staged, float* corner, int64_t stride) {
   transpose(s.tile, kListTokens, staged, kListColumns, columns, s.tokens);
+  Upcoming upcoming = s.upcoming;
+  const int share = upcoming.share(ceil_div(s.rows.size, kDenseRows));
   for (int row = 0; row < s.rows.size; row += kDenseRows) {
-    for (int r = 0; r < kDenseRows; r++) s.upcoming.prefetch(row + r);
+    upcoming.prefetch(share);
     for (int column = 0; column < columns; column += kDenseColumns) {
       add_dense_tile(s.sums + row * kListTokens, staged + column, s.tokens,
                      extent(row, kDenseRows, s.rows.size), extent(column, kDenseColumns, columns),

@@ -15,4 +15,5 @@
 #include "sampled.cpp"
 #include "select.cpp"
 #include "strips.cpp"
+#include "top.cpp"
 #include "vector.cpp"

@@ -25,6 +25,8 @@ template <int V, bool First>
 void sweep_lists(const Lists& lists, const Sweep& s) {
   static constexpr float kZero = 0;
   const float* const tile = s.tile;
+  Upcoming upcoming = s.upcoming;
+  const int share = upcoming.share(s.rows.size);
   for (int top = 0; top < s.rows.size; top += kChunkRows) {
     const Chunk& chunk = lists.chunks[lists.chunk_index(s.rows.first + top, s.block)];
     const int rows = extent(top, kChunkRows, s.rows.size);
@@ -33,7 +35,7 @@ void sweep_lists(const Lists& lists, const Sweep& s) {
     float* const sums = s.sums + top * kListTokens;
     for (int i = 0; i < rows; i++) {
       const Run run = chunk.runs[i];
-      s.upcoming.prefetch(top + i);
+      upcoming.prefetch(share);
       if (!First && !run.count) continue;
       prefetch_row<V>(sums + chunk.runs[(i + kRunsAhead) % kChunkRows].row * kListTokens);
       const float* start = !First ? nullptr : s.bias ? s.bias + top + run.row : &kZero;

@@ -1,4 +1,6 @@
 // The products of a linear layer, whose tokens are the rows of a matrix.
+#include <sys/mman.h>
+
 #include "api.h"
 #include "gradient.h"
 #include "image.h"
@@ -8,6 +10,10 @@ namespace {
 
 // An output of this size would leave L2 before anyone read it, so it is written past the caches.
 constexpr int64_t kStreamBytes = 4 << 20;
+// With AVX2 that pays only while there is too little arithmetic to hide the writes. On Zen 3.
+constexpr double kMostStreamedCost = 0.2;
+// malloc maps an output of this size afresh for each call, so every page of it faults.
+constexpr int64_t kFreshBytes = 32 << 20;
 
 struct Input {
   const void* values;
@@ -74,7 +80,7 @@ struct Output {
       const float* from = sums_ + row_ * width_ + token_;
       const int64_t at = corner_ + token_ * y_.stride + row_;
       if (y_.stream && tokens == kLanes) {
-        transpose_square<true>(from, width_, static_cast<float*>(y_.values) + at, y_.stride);
+        stream_transposed(from, width_, static_cast<float*>(y_.values) + at, y_.stride);
       } else {
         with_type(y_.type, [&](auto number) {
           auto* to = static_cast<decltype(number)*>(y_.values) + at;
@@ -101,9 +107,20 @@ Grid as_image(int64_t channels, int64_t tokens) {
   return {1, channels, 0, {{{1, 1, 0, 1}, {1, 1, 0, 1}, {tokens, tokens, 0, 1}}}};
 }
 
-bool worth_streaming(const void* y, int64_t tokens, int64_t rows) {
-  return kLanes == kLineFloats && tokens * rows * int64_t{sizeof(float)} >= kStreamBytes &&
-         rows % kLineFloats == 0 && reinterpret_cast<uintptr_t>(y) % kLineBytes == 0;
+bool worth_streaming(const void* y, int64_t tokens, const Packed& weight) {
+  const bool pays = kLanes == kLineFloats || (kLanes == 8 && weight.cost < kMostStreamedCost);
+  return pays && tokens * weight.rows * int64_t{sizeof(float)} >= kStreamBytes &&
+         weight.rows % kLineFloats == 0 && reinterpret_cast<uintptr_t>(y) % kLineBytes == 0;
+}
+
+// Only advice, which is all that most systems need in order to map the memory in large pages.
+void ask_for_large_pages([[maybe_unused]] void* y, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(y), first = ceil_div(start, kPage) * kPage;
+  if (bytes < kFreshBytes) return;
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kPage * kPage, MADV_HUGEPAGE);
+#endif
 }
 
 }  // namespace
@@ -117,12 +134,13 @@ int wb_product(const void* x, int type, int64_t tokens, int64_t x_stride, const 
                const float* bias, void* y, int y_transposed, int threads) {
   using namespace wb;
   const auto& weight = *static_cast<const Packed*>(packed);
+  ask_for_large_pages(y, tokens * weight.rows * bytes_of(type));
   const auto into_y = [&](const auto& input) {
     if (y_transposed) {
       return multiply(input, tokens, weight, bias,
                       ImageOutput{y, type, as_image(weight.rows, tokens)}, threads);
     }
-    const bool stream = type == WB_FP32 && worth_streaming(y, tokens, weight.rows);
+    const bool stream = type == WB_FP32 && worth_streaming(y, tokens, weight);
     return multiply(input, tokens, weight, bias, Output{y, type, weight.rows, stream}, threads);
   };
   return unless_out_of_memory([&] {

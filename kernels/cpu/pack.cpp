@@ -75,11 +75,12 @@ int64_t packed_bytes(int64_t rows, int64_t columns, int64_t taps) {
 
 void pack(const Weight& weight, int64_t taps, void* buffer, int threads) {
   auto& packed = *static_cast<Packed*>(buffer);
-  if (costs(weight).cheaper() == Format::kStrips) {
-    packed = {weight.rows, weight.columns, Format::kStrips, strip_block_columns(taps)};
+  const Costs cost = costs(weight);
+  if (cost.cheaper() == Format::kStrips) {
+    packed = {weight.rows, weight.columns, Format::kStrips, strip_block_columns(taps), cost.strips};
     pack_strips(weight, packed, threads);
   } else {
-    packed = {weight.rows, weight.columns, Format::kLists, kListColumns};
+    packed = {weight.rows, weight.columns, Format::kLists, kListColumns, cost.lists};
     pack_lists(weight, packed, threads);
   }
 }

@@ -31,6 +31,7 @@ struct Packed {
   int64_t rows, columns;
   Format format;
   int block_columns;  // the columns are multiplied this many at a time
+  double cost;        // as in Costs
 
   int64_t blocks() const { return ceil_div(columns, block_columns); }
   Span columns_of(int64_t block) const {

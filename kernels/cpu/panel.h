@@ -24,7 +24,7 @@ struct Span {
 struct Upcoming {
   const char* corner = nullptr;
   int64_t stride = 0;
-  int count = 0, lines = 0;
+  int count = 0, lines = 0, line = 0;
 
   Upcoming() = default;
   template <class Number>
@@ -34,10 +34,13 @@ struct Upcoming {
         count(count),
         lines(ceil_div(length * sizeof(Number), kLineBytes)) {}
 
-  WB_INLINE void prefetch(int run) const {
-    if (run >= count) return;
-    for (int line = 0; line < lines; line++) {
-      __builtin_prefetch(corner + run * stride + line * kLineBytes, 0, 2);
+  // A sweep of so many turns fetches this many lines in each. A burst would stall its own loads.
+  int share(int turns) const { return ceil_div(count * lines, turns); }
+
+  WB_INLINE void prefetch(int amount) {
+    for (; amount > 0 && count > 0; amount--) {
+      __builtin_prefetch(corner + line * kLineBytes, 0, 2);
+      if (++line == lines) line = 0, corner += stride, count--;
     }
   }
 };

@@ -67,13 +67,15 @@ WB_INLINE void dot_run(const float* slopes, const float* tile, const uint16_t* o
 
 template <int V>
 void add_sampled(const Lists& lists, const Sweep& s) {
+  Upcoming upcoming = s.upcoming;
+  const int share = upcoming.share(s.rows.size);
   for (int top = 0; top < s.rows.size; top += kChunkRows) {
     const Chunk& chunk = lists.chunks[lists.chunk_index(s.rows.first + top, s.block)];
     const uint16_t* offsets = lists.offsets + chunk.first;
     Dots dots(lists.values + chunk.first);
     for (int i = 0, rows = extent(top, kChunkRows, s.rows.size); i < rows; i++) {
       const Run run = chunk.runs[i];
-      s.upcoming.prefetch(top + i);
+      upcoming.prefetch(share);
       if (!run.count) continue;
       prefetch_row<V>(s.sums + (top + chunk.runs[(i + kRunsAhead) % kChunkRows].row) * kListTokens);
       Floats* const to = dots.take(run.count);
@@ -169,11 +171,12 @@ void Quads::add_block(const Sweep& s) {
   const size_t first = starts_[s.block - region_.first_block()];
   const size_t end = starts_[s.block - region_.first_block() + 1];
   const float *const slopes = s.sums, *const tile = s.tile;
-  const Upcoming upcoming = s.upcoming;
+  Upcoming upcoming = s.upcoming;
+  const int share = upcoming.share(end - first + 1);
   const Quad* const quads = quads_.data() + first;
   float* const totals = sums_.data() + first * kQuadSums;
   for (int q = 0, count = end - first; q < count; q++) {
-    upcoming.prefetch(q);
+    upcoming.prefetch(share);
     const float *rows[2], *columns[kQuadColumns];
     WB_UNROLL
     for (int r = 0; r < 2; r++) rows[r] = column_at(slopes, quads[q].rows[r]);

@@ -83,6 +83,16 @@ WB_INLINE float choose(int32_t bits, float a, float b) {
   return load<float>(&chosen);
 }
 
+WB_INLINE Floats load_halves(const float* low, const float* high) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(WB_PORTABLE_16_LANES)
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(low)), _mm_loadu_ps(high), 1);
+#else
+  Floats v;
+  for (int i = 0; i < kLanes / 2; i++) v[i] = low[i], v[kLanes / 2 + i] = high[i];
+  return v;
+#endif
+}
+
 WB_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // Ice Lake was measured to sustain only 1.1 loads of 512 bits a cycle, broadcasts included.
@@ -136,10 +146,12 @@ WB_INLINE void prefetch_to_l2(const float* first, int64_t stride = kLineFloats) 
   for (int i = 0; i < Lines; i++) __builtin_prefetch(first + i * stride, 0, 2);
 }
 
-// Writes past the caches, where a vector fills a whole line. `to` must be aligned to one.
+// Writes past the caches, on x86. The caller must go on to write the whole line.
 WB_INLINE void stream(float* to, Floats v) {
 #if defined(__AVX512F__)
   _mm512_stream_ps(to, v);
+#elif defined(__AVX2__) && !defined(WB_PORTABLE_16_LANES)
+  _mm256_stream_ps(to, v);
 #else
   store(to, v);
 #endif
@@ -147,7 +159,7 @@ WB_INLINE void stream(float* to, Floats v) {
 
 // Makes this thread's streamed writes visible to the others.
 WB_INLINE void finish_streaming() {
-#if defined(__AVX512F__)
+#if defined(__AVX2__)
   _mm_sfence();
 #endif
 }

@@ -75,9 +75,11 @@ WB_INLINE void multiply_strip(const float* tile, const Matching* matchings, cons
 template <int V, bool First>
 void sweep_strips(const Strip* strip, const Matching* matchings, const Sweep& s) {
   const int strips = ceil_div(s.rows.size, kStripRows);
+  Upcoming upcoming = s.upcoming;
+  const int share = upcoming.share(strips);
   for (int i = 0; i < strips; i++) {
     const int row = i * kStripRows;
-    s.upcoming.prefetch(i);
+    upcoming.prefetch(share);
     float bias[kStripRows] = {};
     if (First && s.bias) {
       WB_UNROLL

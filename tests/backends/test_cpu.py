@@ -13,12 +13,18 @@ from tests.processes import python
 from workbench import backends
 from workbench.backends.convolver import STOCK
 from workbench.native.problem import Problem
+from workbench.nn._functional import sparse_linear
+from workbench.nn._setup import Setup
 from workbench.patterns import NM
 
 
 @pytest.fixture(scope="module")
 def cpu():
     return backends.load_cpu()
+
+
+def linear(x, weight, bias):
+    return sparse_linear(x, weight, bias, Setup("cpu"))
 
 
 def sparse_integers(rows, columns, pattern):
@@ -41,13 +47,14 @@ def test_products_of_any_size_and_any_mask(cpu, pattern):
     for tokens, rows, columns in EDGES + random_sizes(12):
         weight, bias = sparse_integers(rows, columns, pattern), integers(rows)
         x, dy = integers(tokens, columns), integers(tokens, rows)
-        assert torch.equal(cpu.linear(x, weight, bias), x @ weight.T + bias)
-        assert torch.equal(cpu.linear(dy, weight.T, None), dy @ weight)
+        assert torch.equal(linear(x, weight, bias), x @ weight.T + bias)
+        assert torch.equal(linear(dy, weight.T, None), dy @ weight)
 
 
-def test_an_output_large_enough_to_bypass_the_caches(cpu):
-    x, weight, bias = integers(1001, 40), sparse_integers(1600, 40, "2:4t"), integers(1600)
-    assert torch.equal(cpu.linear(x, weight, bias), x @ weight.T + bias)
+@pytest.mark.parametrize(("tokens", "pattern"), [(1001, "2:4t"), (1001, 0.05), (5301, 0.05)])
+def test_an_output_large_enough_to_bypass_the_caches_or_to_take_large_pages(tokens, pattern):
+    x, weight, bias = integers(tokens, 40), sparse_integers(1600, 40, pattern), integers(1600)
+    assert torch.equal(linear(x, weight, bias), x @ weight.T + bias)
 
 
 def test_any_strides(cpu):
@@ -62,7 +69,7 @@ def test_any_strides(cpu):
     bias = integers(74)[::2]
     for x in layouts(integers(21, 130)):
         for weight in layouts(sparse_integers(37, 130, "2:4t")):
-            assert torch.equal(cpu.linear(x, weight, bias), x @ weight.T + bias)
+            assert torch.equal(linear(x, weight, bias), x @ weight.T + bias)
 
 
 def test_no_bit_depends_on_the_thread_count(cpu, threads):
@@ -70,7 +77,7 @@ def test_no_bit_depends_on_the_thread_count(cpu, threads):
     results = []
     for count in (1, 2, 5):
         threads(count)
-        results.append(cpu.linear(x, weight, None))
+        results.append(linear(x, weight, None))
     assert all(torch.equal(result, results[0]) for result in results)
     torch.testing.assert_close(results[0], x @ weight.T, atol=1e-4, rtol=1e-5)
 
@@ -94,22 +101,22 @@ for count in (1, 3):
 def test_calls_from_several_python_threads(cpu):
     jobs = [(integers(150, 200), sparse_integers(90, 200, "2:4t")) for _ in range(16)]
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda job: cpu.linear(*job, None), jobs))
+        results = list(pool.map(lambda job: linear(*job, None), jobs))
     assert all(torch.equal(y, x @ w.T) for y, (x, w) in zip(results, jobs, strict=True))
 
 
 def test_nan_in_one_token_stays_in_that_token(cpu):
     weight, x = sparse_integers(16, 16, "2:4t"), integers(40, 16)
     x[7] = math.nan
-    assert cpu.linear(x, weight, None).isnan().any(1).nonzero().tolist() == [[7]]
+    assert linear(x, weight, None).isnan().any(1).nonzero().tolist() == [[7]]
     clean = integers(3, 16)  # nor does it linger in scratch space
-    assert torch.equal(cpu.linear(clean, weight, None), clean @ weight.T)
+    assert torch.equal(linear(clean, weight, None), clean @ weight.T)
 
 
 def test_nan_in_a_weight_reaches_its_output(cpu):
     weight = sparse_integers(16, 16, "2:4t")
     weight[5, 2] = math.nan
-    assert cpu.linear(torch.ones(3, 16), weight, None).isnan().any(0).nonzero().tolist() == [[5]]
+    assert linear(torch.ones(3, 16), weight, None).isnan().any(0).nonzero().tolist() == [[5]]
 
 
 def awkward(rows, columns):
@@ -202,3 +209,21 @@ def test_the_native_estimate_is_torchs_bit_for_bit(cpu, dtype):
         for place in range(4):
             dy = torch.ones(4, 1, dtype=dtype).index_fill(0, torch.tensor(place), bad)
             assert not cpu.convolver.estimate(dy, torch.rand(1, 1)).isfinite().all()
+
+
+@pytest.mark.parametrize("size", [1, 255, 257, 5000])
+def test_the_native_rank_is_a_stable_sorts(cpu, size):
+    odd = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-42, -1e-42, 1.0])
+    for scores in (torch.randn(size), odd[torch.randint(9, (size,))], 1 + integers(size) * 2**-22):
+        among = torch.rand(size) < 0.7
+        order = [i for i in scores.argsort(descending=True, stable=True).tolist() if among[i]]
+        for count in {0, len(order) // 3, len(order) * 7 // 8, len(order)}:
+            for backend in (cpu, backends.MASKED):
+                chosen = backend.top(scores, count, among).nonzero().flatten()
+                assert chosen.tolist() == sorted(order[:count])
+
+
+def test_an_estimate_that_is_packed_in_several_bands(cpu):
+    dy, x = integers(8200, 300), integers(8200, 3)
+    gradient = cpu.convolver.estimated_gradient(Problem(8200, 1, 3, 300), dy, x)
+    assert torch.equal(gradient, dy.T @ x)

@@ -10,6 +10,7 @@ from torch import nn
 import workbench as wb
 from tests.cuda import host
 from workbench import backends
+from workbench.backends import rules
 from workbench.backends.cuda import choice, cutlass
 from workbench.native.cuda import CudaKernels
 from workbench.nn import SemiSparseLinear
@@ -177,7 +178,8 @@ def test_the_fastest_tile_is_remembered_across_processes(pretend, monkeypatch, t
         monkeypatch.setattr(cutlass.cuda_build, "build", lambda arch: library)
         gpu.times, backend = lambda works: times, choice.for_device(CPU).load("cutlass")
         for _ in range(2):
-            backend.linear(torch.zeros(8, 128, dtype=B16), torch.zeros(128, 128, dtype=B16), None)
+            x, weight = torch.zeros(8, 128, dtype=B16), torch.zeros(128, 128, dtype=B16)
+            backend.forward(x, weight, None, rules.HELD, None)
         return used[-1], gpu.timings
 
     assert in_a_new_process([3, 2, 1]) == (2, 1)

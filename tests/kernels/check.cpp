@@ -215,6 +215,21 @@ void check_mvue(Size s) {
     require(std::fabs(mean[i] - dy[i]) <= 8.0 / kDraws, "MVUE", s);
 }
 
+void check_top(int size) {
+  Floats scores = integers(size);
+  Mask among(size), mask(size), expected(size);
+  std::vector<int> order;
+  for (int i = 0; i < size; i++) {
+    if (generator() % 2) scores[i] += 0x1p-20f * (generator() % 8);  // the low digit decides
+    if ((among[i] = generator() % 3 > 0)) order.push_back(i);
+  }
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return scores[a] > scores[b]; });
+  order.resize(generator() % (order.size() + 1));
+  for (const int i : order) expected[i] = 1;
+  const bool failed = wb_top(scores.data(), among.data(), size, order.size(), mask.data());
+  require(!failed && mask == expected, "the rank", {0, 1, size});
+}
+
 int up_to(int most) { return 1 + generator() % most; }
 
 }  // namespace
@@ -230,6 +245,7 @@ int main() {
     check_product(sparse, s, s.columns, 1);
     check_product(sparse, {s.tokens, s.columns, s.rows}, 1, s.columns);
     check_transpose(s);
+    check_top(s.rows * s.columns);
     check_census(s, s.tokens % 2 ? 4 : 7);
   }
   check_rounding(WB_FP16);

@@ -12,6 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import workbench as wb
+from workbench import backends
 
 
 def pair(stock, **options):
@@ -122,3 +123,27 @@ def test_hugging_faces_conv1d(nf, nx, products):
     assert sparsifier.report()["weight"].backend == "cpu" and products == [(6, nx), (6, nf)]
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         ours(torch.ones(2, nx + 1))
+
+
+@pytest.mark.parametrize("kind", ["conv1d", "cross-attention"])
+def test_a_view_of_the_weight_gets_a_sampled_gradient(kind, monkeypatch):
+    kernels, masks = backends.load_cpu().kernels, []
+    gradient = kernels.weight_gradient
+    monkeypatch.setattr(kernels, "weight_gradient", lambda *a: masks.append(a[2]) or gradient(*a))
+    ours = Conv1D(12, 8) if kind == "conv1d" else nn.MultiheadAttention(8, 2)
+    inputs = torch.randn(1 if kind == "conv1d" else 3, 5, 2, 8)
+    optimizer = torch.optim.SGD(ours.parameters())
+    sparsifier = wb.sparsify(ours, optimizer, "magnitude", "unstructured", 0.8, backend="cpu")
+    stock = copy.deepcopy(ours)
+    wb.sparsify(stock, method="dense").finalize()
+    for layer in (stock, ours):
+        layer(*inputs)[0].square().sum().backward()
+    for name, mask in sparsifier.masks().items():
+        torch.testing.assert_close(
+            ours.get_parameter(name).grad, stock.get_parameter(name).grad * mask
+        )
+    assert len(masks) == (1 if kind == "conv1d" else 4) and None not in masks
+
+    weights = [layer.get_parameter(next(iter(sparsifier.masks()))) for layer in (stock, ours)]
+    losses = [layer(*inputs)[0].square().sum() for layer in (stock, ours)]
+    torch.testing.assert_close(*map(torch.autograd.grad, losses, weights))  # which is whole

@@ -6,7 +6,8 @@ from torch import nn
 
 import workbench as wb
 from tests.oracles import integers, mlp, train
-from workbench.backends.mvue import estimate
+from workbench import backends
+from workbench.backends.mvue import draws_for, estimate
 from workbench.sparsity.methods import BY_NAME
 
 DRAWS = 3000  # evenly spaced, so a mean over them is an integral
@@ -104,10 +105,19 @@ def test_under_autocast():
     assert torch.cosine_similarity(grad.flatten(), trained().flatten(), 0) > 0.95
 
 
-def test_the_weight_gradient_is_a_sparse_product_over_the_tokens(products):
+def test_the_weight_gradient_is_a_sparse_product_over_the_tokens(monkeypatch):
+    kernels, packed = backends.load_cpu().kernels, []
+    monkeypatch.setattr(kernels, "pack", lambda w, pack=kernels.pack: packed.append(w) or pack(w))
     model = nn.Linear(12, 8)
     train(model, with_mvue(model, backend="cpu"), 1, torch.randn(20, 12))
-    assert products == [(20, 12), (12, 20)]
+    assert packed[-1].shape == (8, 20) and wb.check_mask(packed[-1], "2:4")
+
+
+def test_the_draws_are_uniform_and_no_two_are_correlated():
+    draws = [draws_for(torch.empty(12, 3), torch.tensor(seed)).flatten() for seed in range(4000)]
+    quarters = nn.functional.one_hot((torch.stack(draws) * 4).long(), 4).flatten(1).float()
+    together = (quarters.T @ quarters / len(draws)).view(9, 4, 9, 4).transpose(1, 2)
+    assert (together[~torch.eye(9, dtype=torch.bool)] - 1 / 16).abs().max() < 0.02
 
 
 def test_a_second_derivative_and_torch_func():

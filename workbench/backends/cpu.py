@@ -41,17 +41,15 @@ class CpuBackend(MaskedBackend):
             return f"dense is faster below {_LEAST_FEATURES} features"
         return super().why_slower(weight, groups)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not (x.numel() and weight.numel()):
-            return super().linear(x, weight, bias)
-        return self.convolver.forward(Problem(len(x), 1, *weight.shape[::-1]), x, weight, bias)
-
     def choose(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
         if not (isinstance(pattern, NM) and self._selects(weight, pattern)):
             return super().choose(weight, pattern, by_sign)
-        mask = weight.new_empty(weight.shape, dtype=torch.bool)
-        self.kernels.select(weight.float().contiguous(), pattern.transposable, by_sign, mask=mask)
-        return mask
+        return self.kernels.greedy_mask(weight, pattern.transposable, by_sign)
+
+    def top(self, scores: Tensor, count: int, among: Tensor) -> Tensor:
+        if _plain(scores, mask=among) and len(scores):
+            return self.kernels.top(scores, count, among)
+        return super().top(scores, count, among)
 
     def pruned(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
         if not (isinstance(pattern, NM) and self._selects(weight, pattern) and _plain(weight)):
@@ -111,13 +109,23 @@ class CpuBackend(MaskedBackend):
             torch.randint(-9, 10, shape, generator=generator, dtype=torch.float32, device="cpu")
             for shape in ((38, 263), (99, 263), (99, 38), (38,))
         )
-        pattern = NM(2, 4, transposable=True)
+        p, pattern = Problem(99, 1, 263, 38), NM(2, 4, transposable=True)
         pruned = MASKED.pruned(weight, pattern)
-        one_token = self.convolver.fixed(pruned, False)(Problem(1, 1, 263, 38), x[:1], None)
+        one_token = self.convolver.fixed(pruned, False)(p._replace(batch=1), x[:1], None)
+        ranked = weight.flatten(), 999, weight.flatten() < 5
         for part, ours, expected in (
             ("mask", self.pruned(weight, pattern), pruned),
-            ("forward", self.linear(x, pruned, bias), x.double() @ pruned.double().T + bias),
-            ("input gradient", self.linear(dy, pruned.T, None), dy.double() @ pruned.double()),
+            (
+                "forward",
+                self.convolver.forward(p, x, pruned, bias),
+                x.double() @ pruned.double().T + bias,
+            ),
+            (
+                "input gradient",
+                self.convolver.back(p, dy, pruned, None),
+                dy.double() @ pruned.double(),
+            ),
+            ("rank", self.top(*ranked), MASKED.top(*ranked)),
             ("one token", one_token, x[:1].double() @ pruned.double().T),
             *self._convolution_trials(generator),
         ):

@@ -14,6 +14,8 @@ from workbench.native.problem import Problem
 _BYTES_PER_TAP = 8192  # a thread's masks: see kernels/cpu/image.h
 _BYTES_PER_SAMPLE = 8  # for each entry of a mask: see kernels/cpu/sampled.h
 _LEAST_DENSE_TOKENS = 96
+# An estimate is packed in bands of rows, small enough for malloc to reuse their memory.
+_PACKED_AT_ONCE, _LEAST_BAND = 2**21, 256
 
 
 class CpuConvolver(Convolver):
@@ -93,8 +95,11 @@ class CpuConvolver(Convolver):
     def estimated_gradient(self, p: Problem, dy: Tensor, x: Tensor) -> Tensor:
         if p.kernel:  # the patches of an image cannot be read along their tokens
             return self.weight_gradient(p, dy, x, None)
-        packed = self.kernels.pack(dy.T)
-        return self.kernels.product(x.T, packed, p.outputs, None, transposed=True).T
+        x, gradient = x.contiguous(), x.new_empty(p.weight_shape)
+        band = max(_LEAST_BAND, _PACKED_AT_ONCE // len(x))
+        for slopes, rows in zip(dy.T.split(band), gradient.split(band), strict=True):
+            self.kernels.product_by_columns(x, self.kernels.pack(slopes), rows)
+        return gradient
 
     def scratch(self, p: Problem, layout: Layout) -> int:
         weights = math.prod(p.weight_shape)

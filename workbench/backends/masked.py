@@ -8,6 +8,7 @@ from torch import Tensor
 from workbench.backends.census import Census, take_census
 from workbench.backends.convolver import STOCK
 from workbench.patterns import Pattern
+from workbench.patterns._ranking import top
 
 _LEAST_CHANNELS = 16  # in a group of a convolution
 
@@ -40,13 +41,13 @@ class MaskedBackend:
         few = channels < _LEAST_CHANNELS and weight.ndim > 2
         return f"dense is faster below {_LEAST_CHANNELS} channels" if few else None
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """x: (tokens, in_features). Equals the stock product for any weight, sparse or not."""
-        return torch.nn.functional.linear(x, weight, bias)
-
     def choose(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
         """The mask of the largest magnitudes, or values. weight: (..., outputs, reduction)."""
         return pattern.choose(weight if by_sign else weight.abs())
+
+    def top(self, scores: Tensor, count: int, among: Tensor) -> Tensor:
+        """The mask of the `count` highest scores that `among` allows. Both are flat."""
+        return among.masked_scatter(among, top(scores[among], count))
 
     def pruned(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
         return torch.where(self.choose(weight, pattern, by_sign), weight, 0).contiguous()

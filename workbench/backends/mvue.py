@@ -29,10 +29,16 @@ def estimate(groups: Tensor, draws: Tensor) -> Tensor:
 
 
 def draws_for(dy: Tensor, seed: Tensor) -> Tensor:
-    """dy: (tokens, features). One number for every 4 tokens of each feature."""
-    generator = torch.Generator(dy.device).manual_seed(int(seed))
-    shape = -(-len(dy) // 4), dy.shape[1]
-    return torch.rand(shape, generator=generator, device=dy.device, dtype=torch.float32)
+    """dy: (tokens, features). One number for every 4 tokens of each feature.
+
+    Each is the group's number plus the feature's, modulo 1. Any two are then independent, which
+    gives the estimate the mean and the covariance that it would have with a fresh number for each.
+    """
+    generator, groups = torch.Generator(dy.device).manual_seed(int(seed)), -(-len(dy) // 4)
+    own = torch.rand(
+        groups + dy.shape[1], generator=generator, device=dy.device, dtype=torch.float32
+    )
+    return (own[:groups, None] + own[groups:]).frac_()
 
 
 def estimate_rows(dy: Tensor, draws: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_transpose": (None, [_P, _P, _N, _N, _N, c_int]),
     "wb_select": (None, [_P, _N, _N, c_int, c_int, _P, _P, _P, c_int]),
     "wb_best_mask": (c_int, [_P, _N, _N, _N, c_int, c_int, _P, c_int]),
+    "wb_top": (c_int, [_P, _P, _N, _N, _P]),
     "wb_census": (None, [_P, _P, _P, _P, _P, _N, _N, c_int, _P, _P, _P, _P]),
     "wb_restore": (None, [_P, _P, _P, _P, c_float, _N, c_int]),
     "wb_apply_mask": (None, [_P, _P, _P, _N, c_int]),
@@ -81,16 +82,19 @@ class CpuKernels:
         described = _described(weight)
         return self._library.wb_cost(*_plain(described))
 
-    def product(
-        self, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None, transposed: bool = False
-    ) -> Tensor:
-        """x: (tokens, columns), with any strides. Returns (tokens, rows), laid out as asked."""
+    def product(self, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
+        """x: (tokens, columns), with any strides. Returns (tokens, rows)."""
         tokens, by_columns = len(x), x.stride(1) != 1 and x.T.is_contiguous()
         x = x if by_columns else _by_rows(x)
-        y = x.new_empty(rows, tokens).T if transposed else x.new_empty(tokens, rows)
+        y = x.new_empty(tokens, rows)
         operand = x, _TYPES[x.dtype], tokens, _TRANSPOSED if by_columns else x.stride(0)
-        self._call("wb_product", *operand, packed, _widened(bias), y, transposed)
+        self._call("wb_product", *operand, packed, _widened(bias), y, False)
         return y
+
+    def product_by_columns(self, x: Tensor, packed: Tensor, y: Tensor) -> None:
+        """The same with no bias, between the contiguous transposes of x and y."""
+        operand = x, _TYPES[x.dtype], x.shape[1], _TRANSPOSED
+        self._call("wb_product", *operand, packed, None, y, True)
 
     def pack_vector(self, weight: Tensor) -> Tensor | None:
         """For products with one token. None if the weight is too wide."""
@@ -164,11 +168,23 @@ class CpuKernels:
     ) -> None:
         self._call("wb_select", weight, *weight.shape, transposable, by_sign, mask, pruned, copy)
 
+    def greedy_mask(self, matrix: Tensor, transposable: bool, by_sign: bool) -> Tensor:
+        """2:4 or 2:4t. This one takes any dtype and strides."""
+        mask = matrix.new_empty(matrix.shape, dtype=torch.bool)
+        self.select(matrix.float().contiguous(), transposable, by_sign, mask=mask)
+        return mask
+
     def best_mask(self, scores: Tensor, n: int, m: int) -> Tensor:
         """scores: (..., rows, columns)."""
         mask = torch.empty_like(scores, dtype=torch.bool)
         matrices = scores.shape[:-2].numel()
         self._call("wb_best_mask", scores, matrices, *scores.shape[-2:], n, m, mask)
+        return mask
+
+    def top(self, scores: Tensor, count: int, among: Tensor) -> Tensor:
+        mask = torch.empty_like(among)
+        if self._library.wb_top(*_plain((scores, among, len(scores), count, mask))):
+            raise MemoryError("the CPU kernel wb_top could not allocate its scratch space")
         return mask
 
     def census(

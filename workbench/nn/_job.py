@@ -1,5 +1,6 @@
 """One call of a layer, with its back end chosen and its slices planned."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,6 +73,17 @@ class Job:
             dweight, dbias = self.convolver.with_bias_gradient(self.problem, dy, x, rule.kept)
             return _laid_out(dweight, memory_format(weight)), dbias
 
+    def takes_by_columns(self, weight: Tensor, rule: Backward) -> bool:
+        """Whether the weight lies transposed, as Hugging Face's does, and its gradient can too."""
+        plain = self.is_direct and rule.seed is None and weight.is_cpu and weight.ndim == 2
+        return plain and not weight.is_contiguous() and weight.T.is_contiguous()
+
+    def gradient_by_columns(self, dy: Tensor, x: Tensor, rule: Backward) -> Tensor:
+        p = self.problem._replace(inputs=self.problem.outputs, outputs=self.problem.inputs)
+        kept = None if rule.kept is None else rule.kept.T
+        with without_autocast(x.device):
+            return self.convolver.weight_gradient(p, x, dy, kept).T
+
     def _across(
         self, back: bool, x: Tensor, weight: Tensor, bias: Tensor | None, form: torch.memory_format
     ) -> Tensor:
@@ -115,8 +127,13 @@ def empty(shape: tuple[int, ...], like: Tensor, form: torch.memory_format) -> Te
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=form)
 
 
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...], form: torch.memory_format) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta", memory_format=form).stride()
+
+
 def _laid_out(tensor: Tensor, form: torch.memory_format) -> Tensor:
     """With exactly the strides of `empty`. Never a view, which cannot be changed in place."""
-    if tensor.stride() != torch.empty(tensor.shape, device="meta", memory_format=form).stride():
+    if tensor.stride() != _strides(tensor.shape, form):
         return empty(tuple(tensor.shape), tensor, form).copy_(tensor)
     return tensor.detach() if tensor._is_view() else tensor

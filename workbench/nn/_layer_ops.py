@@ -135,9 +135,12 @@ class _Eager(torch.autograd.Function):
             dx, dweight = _gradients(dy, x, weight, job.spec, rule, wanted)
         else:
             dx = job.input_gradient(dy, x, weight, rule) if wanted[0] else None
-            if wanted[1] and wants_bias:
+            if wanted[1] and job.takes_by_columns(weight, rule):
+                dweight = job.gradient_by_columns(dy, x, rule)
+            elif wanted[1] and wants_bias:
                 return dx, *job.parameter_gradients(dy, x, weight, rule), None, None, None
-            dweight = job.weight_gradient(dy, x, weight, rule) if wanted[1] else None
+            else:
+                dweight = job.weight_gradient(dy, x, weight, rule) if wanted[1] else None
         return dx, dweight, bias_gradient(dy) if wants_bias else None, None, None, None
 
 

@@ -58,10 +58,20 @@ class Link:
         return self._fixed[1]
 
     def mask_for(self, weight: Tensor) -> Tensor | None:
-        """None for a weight that stands in for the parameter, as in `functional_call`."""
-        if self.mask is None or weight is not self.parameter or not torch.is_grad_enabled():
+        """For the parameter, or for a view of it that only our own module has seen. None for a
+        weight that stands in for the parameter, as in `functional_call`."""
+        mask, parameter = self.mask, self.parameter
+        if mask is None or not (torch.is_grad_enabled() and weight.is_cpu and mask.is_cpu):
             return None
-        return self.mask if weight.is_cpu and self.mask.is_cpu else None
+        if weight is parameter:
+            return mask
+        if torch.compiler.is_compiling() or parameter is None or weight._base is not parameter:
+            return None
+        watched = weight.grad_fn is None or weight.retains_grad or weight._backward_hooks
+        if watched or mask.stride() != parameter.stride():
+            return None
+        offset = mask.storage_offset() + weight.storage_offset() - parameter.storage_offset()
+        return mask.as_strided(weight.shape, weight.stride(), offset)
 
     def only_accumulates(self) -> bool:
         """In a backward pass: whether the gradient goes into `.grad` unseen. Through

@@ -32,7 +32,7 @@ def computed_in(tensor: Tensor) -> torch.dtype:
 
 
 def autocast(tensor: Tensor) -> Tensor:
-    return tensor.to(computed_in(tensor))
+    return tensor if (dtype := computed_in(tensor)) == tensor.dtype else tensor.to(dtype)
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -23,17 +23,10 @@ def load() -> CpuKernels | str:
     except BackendError as error:
         return str(error)
     scores = torch.tensor(_TILE, dtype=torch.float32, device="cpu")
-    masks = greedy(kernels, scores, transposable=True), kernels.best_mask(scores, 2, 4)
+    masks = kernels.greedy_mask(scores, True, by_sign=True), kernels.best_mask(scores, 2, 4)
     if [mask.tolist() for mask in masks] != [_GREEDY, _BEST]:
         return "the compiled kernels failed their self-test. Try another compiler in CXX."
     return kernels
-
-
-def greedy(kernels: CpuKernels, scores: Tensor, transposable: bool) -> Tensor:
-    """The 2:4 or 2:4t mask of one matrix."""
-    mask = scores.new_empty(scores.shape, dtype=torch.bool)
-    kernels.select(scores.float().contiguous(), transposable, by_sign=True, mask=mask)
-    return mask
 
 
 def best(scores: Tensor, n: int, m: int) -> Tensor:

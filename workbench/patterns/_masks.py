@@ -47,7 +47,7 @@ def _choose(scores: Tensor, pattern: Pattern) -> Tensor:
     plain = scores.is_cpu and scores.dtype in _EXACT_IN_FP32 and type(scores) is Tensor
     if isinstance(pattern, NM) and pattern._is_greedy_2to4 and large and plain:
         if not isinstance(kernels := _kernels.load(), str):
-            return _kernels.greedy(kernels, scores, pattern.transposable)
+            return kernels.greedy_mask(scores, pattern.transposable, by_sign=True)
         warn(f"choosing this mask in plain torch, which is slower, because {kernels}")
     return pattern.choose(scores)
 

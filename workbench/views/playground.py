@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from workbench import backends
 from workbench._errors import BackendError, InputError, require_choice, require_int
 from workbench._timing import interleave
+from workbench.backends.convolver import STOCK
+from workbench.native.problem import Problem
 from workbench.patterns import make_mask, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.patterns._stack import as_stack, rows
@@ -125,11 +127,12 @@ class Playground(View):
 
     def _speed(self, x: Tensor, dense: Tensor, sparse: Tensor) -> float:
         try:
-            products = (backends.MASKED.linear, dense), (backends.load_cpu().linear, sparse)
+            products = (STOCK, dense), (backends.load_cpu().convolver, sparse)
         except BackendError as error:
             self._say(f"Nothing was timed: {error}", bad=True)
             return float("nan")
-        works = [functools.partial(product, x, weight, None) for product, weight in products]
+        p = Problem(len(x), 1, dense.shape[1], len(dense))
+        works = [functools.partial(own.forward, p, x, weight, None) for own, weight in products]
         zeros = sparsity_of(dense)
         self._say(
             f"Each picture is a corner of this {len(dense)} x {dense.shape[1]} weight. Speeds are "

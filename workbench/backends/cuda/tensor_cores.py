@@ -59,11 +59,6 @@ class TensorCoreBackend(MaskedBackend, ABC):
     def misfit(self, pattern: Pattern) -> str | None:
         return None if rules.held(pattern) else f"tensor cores need 2:4, which {pattern} is not"
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if x.dtype not in ELEMENTS or not (x.numel() and weight.numel()):
-            return super().linear(x, weight, bias)
-        return self.forward(x, weight, bias, rules.HELD, None)
-
     def vouch(self, weight: Tensor) -> None:
         vouch(weight)
 

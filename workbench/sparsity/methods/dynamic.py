@@ -77,7 +77,7 @@ class RigL(Method):
         ):
             return mask if resized else None
         fraction = self.drop_fraction * timeline.drop_factor(layer.step)
-        survivors = _survivors(layer.pattern, mask, scores.evaluate(self.drop, layer), fraction)
+        survivors = _survivors(layer, mask, scores.evaluate(self.drop, layer), fraction)
         growth = scores.evaluate(self.grow, layer)
         growth = growth.to(summable(growth)).nan_to_num(0)
         if not self._regrows_dropped:
@@ -85,9 +85,13 @@ class RigL(Method):
         return self._refill(layer, mask, survivors, growth)
 
     def _refill(self, layer: LayerView, mask: Tensor, survivors: Tensor, growth: Tensor) -> Tensor:
-        pattern = layer.pattern
+        pattern, count = layer.pattern, int(torch.count_nonzero(mask))
+        if isinstance(pattern, Unstructured):
+            free, room = ~pattern._pool(survivors), count - int(torch.count_nonzero(survivors))
+            grown = layer._layer.backend.top(pattern._pool(growth), room, among=free)
+            return survivors | pattern._spread(grown, mask.shape)
         if is_adjustable(pattern):
-            pattern = pattern.at(1 - int(torch.count_nonzero(mask)) / mask.numel())
+            pattern = pattern.at(1 - count / mask.numel())
         ranked = growth.masked_fill(survivors, math.inf)
         return layer._layer.backend.choose(ranked, pattern, by_sign=True)
 
@@ -96,13 +100,14 @@ def _is_resized(layer: LayerView) -> bool:
     return layer.first or layer._layer.context.timeline.changes(layer.step, layer._layer.target)
 
 
-def _survivors(pattern: Pattern, mask: Tensor, worth: Tensor, fraction: float) -> Tensor:
+def _survivors(layer: LayerView, mask: Tensor, worth: Tensor, fraction: float) -> Tensor:
     """The mask without the lowest `fraction` of its weights, or of its blocks or channels."""
-    units = pattern if isinstance(pattern, Units) else Unstructured()
+    units = layer.pattern if isinstance(layer.pattern, Units) else Unstructured()
     live = units._pool(mask).bool()
-    candidates = units._pool(worth)[live]
-    stay = top(candidates, len(candidates) - math.floor(fraction * len(candidates) + 1e-9))
-    return units._spread(live.masked_scatter(live, stay), mask.shape)
+    count = int(torch.count_nonzero(live))
+    count -= math.floor(fraction * count + 1e-9)
+    stay = layer._layer.backend.top(units._pool(worth), count, among=live)
+    return units._spread(stay, mask.shape)
 
 
 @dataclass(frozen=True)
