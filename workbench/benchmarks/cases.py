@@ -65,6 +65,14 @@ def compare(
     return error
 
 
+def repeated(work: Work, count: int) -> Work:
+    def repeat() -> None:
+        for _ in range(count):
+            work()
+
+    return repeat
+
+
 def both_ways(layer: nn.Module, x: Tensor, dy: Tensor) -> list[Tensor]:
     """The output, and the gradients as training gets them."""
     leaves: list[Any] = [x, *layer.parameters()]

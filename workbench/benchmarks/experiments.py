@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from workbench import _paths
 from workbench._errors import InputError, say
-from workbench.benchmarks.cases import Case, Work
+from workbench.benchmarks.cases import Case, Work, repeated
 from workbench.training.config import compose_job, parse_request
 from workbench.training.launch import prepared
 
@@ -31,14 +31,9 @@ def experiment_case(words: Sequence[str], rival: Sequence[str]) -> Iterator[Case
             steps.append(functools.partial(experiment.learner.step, batch))
         steps[0]()
         count = math.ceil(_SECONDS / timeit.timeit(steps[0], number=1))
-        theirs, ours = (functools.partial(_repeat, step, count) for step in steps)
+        theirs, ours = (repeated(step, count) for step in steps)
         name = f"step of {' '.join(request.overrides)}"
         yield Case(name, f"against {rival[0]}", size, theirs, ours, None, count)
-
-
-def _repeat(step: Work, count: int) -> None:
-    for _ in range(count):
-        step()
 
 
 def against_dense(words: Sequence[str]) -> Iterator[Case]:

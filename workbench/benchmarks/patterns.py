@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.benchmarks.cases import Case, Shape, Sizes, Work, both_ways, compare, shape_name
+from workbench.benchmarks.cases import (
+    Case,
+    Shape,
+    Sizes,
+    Work,
+    both_ways,
+    compare,
+    repeated,
+    shape_name,
+)
 from workbench.sparsity import methods
 from workbench.sparsity.sparsify import sparsify
 
@@ -118,12 +127,9 @@ def served_cases(side: int, batches: tuple[int, ...] = (1, 8, 64)) -> Iterator[C
         for tokens in batches:
             x, name = torch.randn(tokens, side), f"inference, {recipe.mask}, loaded packed"
             error = compare(name, [ours(x)], [dense(x)])
-            stock, packed = (functools.partial(_repeat, layer, x) for layer in (dense, ours))
+            stock, packed = (
+                repeated(functools.partial(layer, x), _SERVED_REPEATS) for layer in (dense, ours)
+            )
             yield Case(
                 name, shape_name((side, side)), tokens, stock, packed, error, _SERVED_REPEATS
             )
-
-
-def _repeat(layer: nn.Module, x: Tensor) -> None:
-    for _ in range(_SERVED_REPEATS):
-        layer(x)

@@ -59,7 +59,13 @@ _TABLES: dict[str, dict[str, Any]] = {
         "error": ("{:.0e}", "error"),
         "peers": lambda row: ", ".join(f"{name} {x:.2f}x" for name, x in row["peers"].items()),
     },
-    "scaling": {"layer": "work", "shape": "shape", "with": "change", "time": ("{:.2f}x", "ratio")},
+    "scaling": {
+        "layer": "work",
+        "shape": "shape",
+        "with": "change",
+        "time": ("{:.2f}x", "ratio"),
+        "dense time": ("{:.2f}x", "dense_ratio"),
+    },
     "masks": {
         "make_mask": "pattern",
         "shape": "shape",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench._timing import interleave
-from workbench.benchmarks.cases import Shape, Work, shape_name
+from workbench.benchmarks.cases import Case, Shape, Work, shape_name
 from workbench.benchmarks.patterns import Recipe, recipe_case
 
 _RECIPES = Recipe("2:4t"), Recipe("unstructured", 0.9)
@@ -15,7 +15,8 @@ _TIMES = 10
 
 
 def scaling_rows(shape: Shape, tokens: int, rounds: int) -> Iterator[dict[str, Any]]:
-    """`ratio` is the changed work's time over that of the work as it was."""
+    """`ratio` is the changed work's time over that of the work as it was. `dense_ratio` is the
+    same for dense torch, and shows what the machine allows."""
     wide = 2 * shape[0], _TIMES // 2 * shape[1]
     changes = {
         f"{_TIMES}x the tokens": (shape, _TIMES * tokens),
@@ -23,17 +24,20 @@ def scaling_rows(shape: Shape, tokens: int, rounds: int) -> Iterator[dict[str, A
         f"1 thread, not {torch.get_num_threads()}": None,
     }
     for recipe in _RECIPES:
-        base = recipe_case(recipe, shape, tokens).ours
+        base = _sides(recipe_case(recipe, shape, tokens))
         for change, sizes in changes.items():
-            other = recipe_case(recipe, *sizes).ours if sizes else _on_one_thread(base)
-            before, after = interleave([base, other], rounds)
-            ratio = statistics.median(a / b for a, b in zip(after, before, strict=True))
-            yield {
-                "work": str(recipe),
-                "shape": shape_name(shape),
-                "change": change,
-                "ratio": ratio,
-            }
+            other = _sides(recipe_case(recipe, *sizes)) if sizes else map(_on_one_thread, base)
+            times = interleave([*base, *other], rounds)
+            ratio, dense_ratio = (
+                statistics.median(a / b for a, b in zip(after, before, strict=True))
+                for before, after in zip(times[:2], times[2:], strict=True)
+            )
+            row = {"work": str(recipe), "shape": shape_name(shape), "change": change}
+            yield {**row, "ratio": ratio, "dense_ratio": dense_ratio}
+
+
+def _sides(case: Case) -> tuple[Work, Work]:
+    return case.ours, case.dense
 
 
 def _on_one_thread(work: Work) -> Work:

@@ -1,4 +1,4 @@
-"""What a packed file holds, and how that maps to its tensors and manifest. See docs/export.md."""
+"""What a packed file holds, and how that maps to its tensors and manifest. See docs/formats.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -48,7 +48,7 @@ def effective_state(model: nn.Module) -> dict[str, Tensor]:
         if key in tied:
             state[key] = state[tied[key]]
             continue
-        whole = shards.gather(shards.local(tensor), tensor).resolve_conj().resolve_neg()
+        whole = shards.whole(tensor).resolve_conj().resolve_neg()
         state[key] = as_pruned_by(layers[key], whole) if key in layers else whole
     return state
 

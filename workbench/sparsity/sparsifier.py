@@ -178,7 +178,7 @@ class Sparsifier:
         parameter.requires_grad_(trainable)
 
     def _record(self, candidate: Candidate) -> LayerReport:
-        weight = shards.gather(shards.local(candidate.parameter), candidate.parameter)
+        weight = shards.whole(candidate.parameter)
         sparsity = statistics.sparsity(weight)
         plan, by_input = placement.plan(candidate), placement.input_note(candidate)
         if candidate.skipped or not self._method._prunes:

@@ -104,7 +104,7 @@ class Statistics:
 
 def _present(module: nn.Module) -> Tensor:
     weight: Any = module.weight
-    return layouts(module)["weight"](shards.gather(shards.local(weight), weight)).bool()
+    return layouts(module)["weight"](shards.whole(weight)).bool()
 
 
 def _group_width(layer: Layer) -> int:

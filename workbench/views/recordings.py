@@ -155,7 +155,7 @@ class OfModel(_InMemory):
 def weights_of(model: nn.Module) -> dict[str, tuple[Tensor, Callable[[Tensor], Tensor]]]:
     """Each weight that can be pruned, with its layout."""
     found = {
-        c.name: (shards.gather(shards.local(c.parameter), c.parameter), c.layout or as_stack)
+        c.name: (shards.whole(c.parameter), c.layout or as_stack)
         for c in select(model, Unstructured(), None, None)
         if (c.layout or isinstance(c.uses[0].module, nn.Linear)) and c.parameter.numel()
     }

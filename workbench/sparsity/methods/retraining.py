@@ -105,7 +105,7 @@ class IMP(Magnitude):
         context, step = layers[0].context, min(layer.step for layer in layers)
         if self.rewind is not None and step == self._rewind_step(context.timeline):
             context.state["rewind"] = {
-                name: shards.gather(shards.local(tensor), tensor).to("cpu", copy=True)
+                name: shards.whole(tensor).to("cpu", copy=True)
                 for name, tensor in _tensors(context).items()
             }
         # A pruning that closes the run is not undone, since nothing would train the ticket.
