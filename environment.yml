@@ -21,4 +21,4 @@ dependencies:
   - pip
   - pip:
       - wandb>=0.32  # conda's solver would pick a far older one, or lower torch
-      - -e .[dashboard]
+      - -e .[dashboard,sweeps]

@@ -22,6 +22,8 @@ from workbench.sparsity.sparsify import sparsify
 
 if TYPE_CHECKING:
     from workbench import callbacks, tasks
+    from workbench import data as data
+    from workbench import models as models
     from workbench.packing.export import export_model
     from workbench.packing.load import load_packed
     from workbench.packing.save import save_packed
@@ -49,7 +51,7 @@ _LAZY = {
     "playground": "workbench.views.playground",
     "sensitivity": "workbench.views.sensitivity",
 }
-_LAZY_MODULES = ("callbacks", "tasks")
+_LAZY_MODULES = ("callbacks", "data", "models", "tasks")
 
 __all__ = [
     "BackendError",

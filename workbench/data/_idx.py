@@ -1,5 +1,6 @@
 """Reads the IDX files of the MNIST family, gzipped or not."""
 
+import functools
 import gzip
 import math
 import zlib
@@ -13,6 +14,11 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _UNSIGNED_BYTE = 8
 
 
+@functools.lru_cache(maxsize=4)  # a data set's files, which each job of a sweep reads again
+def _unzipped(content: bytes) -> bytes:
+    return gzip.decompress(content)
+
+
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
     def damaged(how: object) -> InputError:
         return InputError(f"{path} is damaged: {how}. Replace it with a fresh copy.")
@@ -20,7 +26,7 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
     try:
         content = path.read_bytes()
         if content.startswith(_GZIP_MAGIC):  # browsers unzip a download and keep its name
-            content = gzip.decompress(content)
+            content = _unzipped(content)
     except (OSError, EOFError, zlib.error) as error:
         raise damaged(error) from None
     header = 4 + 4 * dimensions

@@ -1,4 +1,4 @@
-"""Writes a run directory. docs/runs.md describes the format."""
+"""Writes a run directory. docs/formats.md describes it."""
 
 import contextlib
 import itertools
@@ -19,6 +19,7 @@ from workbench.sparsity import shards
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.tracking import checkpoints, history
 from workbench.tracking.environment import describe_environment
+from workbench.tracking.lock import locked
 from workbench.tracking.matrices import orientations
 from workbench.tracking.run import FORMAT, Run
 from workbench.tracking.snapshots import step_file, steps_in, thin, write_snapshot, write_weights
@@ -62,6 +63,15 @@ def fresh_paths(name: str) -> Iterator[Path]:
     stem = re.sub(r"[^\w.-]+", "-", name) + time.strftime("-%Y%m%d-%H%M%S")
     names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
     return (Path(DEFAULT_PARENT, own) for own in names)
+
+
+def mark_dead(path: Path, cause: str) -> None:
+    """A process that was killed leaves its run `running`. One that lives holds the lock."""
+    with contextlib.suppress(InputError, OSError):
+        if Run(path).status == "running":
+            with locked(path):
+                summary = {**Run(path).summary, "status": "failed", "error": cause}
+                write_atomically(path / "summary.json", json.dumps(summary, indent=1).encode())
 
 
 def _try_claim(path: Path) -> bool:

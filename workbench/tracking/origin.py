@@ -1,24 +1,31 @@
 """`RUN` or `RUN@STEP`: the weights and masks that another run had."""
 
 import os
+import re
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from workbench._errors import InputError
+from workbench.sparsity.timeline import to_steps
 from workbench.tracking import checkpoints
 from workbench.tracking.rebuild import rebuilt
 from workbench.tracking.run import load_run
 
 
 class Origin:
-    """With no step, it is the run's end, or else its newest checkpoint."""
+    """With no step, it is the run's end, or else its newest checkpoint. A step with a decimal
+    point is a fraction of that run."""
 
     def __init__(self, address: str | os.PathLike[str]) -> None:
         text = os.fspath(address)
-        path, at, step = text.rpartition("@")
-        stepped = at and step.isdecimal() and not Path(text).expanduser().is_dir()
-        self._run, self._step = load_run(path if stepped else text), int(step) if stepped else None
+        timed = re.fullmatch(r"(.*)@(\d+|[01]?\.\d+)", text)
+        self._step: int | None = None
+        if not timed or Path(text).expanduser().is_dir():
+            self._run = load_run(text)
+            return
+        self._run, time = load_run(timed[1]), float(timed[2]) if "." in timed[2] else int(timed[2])
+        self._step = to_steps("the step", time, self._run.config["trainer"]["steps"])
 
     def model(self, into: nn.Module | None = None) -> nn.Module:
         run = self._run

@@ -1,4 +1,4 @@
-"""Reads a run directory. docs/runs.md describes the format."""
+"""Reads a run directory. docs/formats.md describes it."""
 
 import json
 import os

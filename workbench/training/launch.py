@@ -193,7 +193,9 @@ def check(config: dict[str, Any]) -> None:
             return
         checkpoint = checkpoints.newest(path)
     config = {**config, "trainer": {**config["trainer"], "eval_before": False}}
-    with prepared(config, checkpoint=checkpoint):
+    method = Given().method_for(read_settings(config).method)
+    given = Given(method=method if checkpoint else method._in_rehearsal())
+    with prepared(config, given, checkpoint=checkpoint):
         pass
 
 

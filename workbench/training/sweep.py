@@ -11,12 +11,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from workbench._errors import InputError, TrainingError, about
+from workbench.tracking.directory import mark_dead
 from workbench.training import sweep_table
 from workbench.training.config import Request, compose_with_hydra, expand
 from workbench.training.launch import check, resolve
 from workbench.training.settings import read_settings
 from workbench.training.sweep_jobs import HIDDEN, Job, digest, place, reserve
-from workbench.training.sweep_launchers import Errors, Launcher
+from workbench.training.sweep_launchers import Launcher
 
 # The run directory holds all of a run, so Hydra is to make no folders or logs of its own.
 _QUIET = (
@@ -33,47 +34,64 @@ def asks_for_a_sweep(request: Request) -> bool:
 
 
 def run_sweep(request: Request) -> None:
+    overrides = _overrides_of_jobs(request, _with_hydra(request).hydra.sweeper)
+    try:
+        jobs, causes = run_jobs(request, overrides, differences(overrides))
+    except KeyboardInterrupt:
+        print("\nTo go on with the sweep, run the same command again.", flush=True)
+        raise
+    jobs = list({job.path: job for job in jobs}.values())
+    _sum_up(jobs)
+    if causes:
+        lines = (f"\n  {job}: {causes[job.number]}" for job in jobs if job.number in causes)
+        raise TrainingError(
+            f"{len(causes)} of the sweep's {len(jobs)} jobs failed. "
+            f"The same command tries them again.{''.join(lines)}"
+        )
+
+
+def run_jobs(
+    request: Request,
+    overrides: Sequence[Sequence[str]],
+    names: Sequence[dict[str, str]],
+    shared_out: bool = False,
+) -> tuple[list[Job], dict[int, str]]:
+    """Returns the job for each list of overrides, and by number the cause of each failure.
+
+    The request says which launcher to use. With `shared_out`, `out` is never one run's own folder.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise InputError("a sweep cannot run under torchrun. Start one torchrun for each job.")
     config = _with_hydra(request)
     launcher = Launcher(config, request.code_folders)
-    overrides = _overrides_of_jobs(request, config.hydra.sweeper)
     configs = [resolve(request, own) for own in overrides]
     # Were values added, a lone job's `out` would be shared, unless it depends on them.
-    one_out = len(configs) == 1 and not OmegaConf.is_interpolation(config, "out")
-    plan = configs, _differences(overrides), one_out
+    one_out = shared_out or (len(configs) == 1 and not OmegaConf.is_interpolation(config, "out"))
+    plan = configs, names, one_out
     for job in place(*plan):
         if not job.begun:
             _check(job, launcher.remote)
     with _writing():
         while not reserve(jobs := place(*plan)):
             pass
-    jobs = _distinct(jobs)
-    pending = _unfinished(jobs)
-    logs = jobs[0].path.parent / HIDDEN / jobs[0].sweep
-    errors: Errors = {}
-    try:
-        errors = launcher.launch(pending, logs) if pending else {}
-    except KeyboardInterrupt:
-        print("\nTo go on with the sweep, run the same command again.", flush=True)
-        raise
-    failed = [(job, errors.get(job.number) or "it stopped") for job in pending if not job.finished]
-    for job, cause in failed:
-        job.mark_dead(cause)
-    _sum_up(jobs, logs)
-    if failed:
-        lines = (f"\n  {job}: {cause}" for job, cause in failed)
-        raise TrainingError(
-            f"{len(failed)} of the sweep's {len(jobs)} jobs failed. "
-            f"The same command tries them again.{''.join(lines)}"
-        )
+    distinct = _distinct(jobs)
+    pending = _unfinished(list(distinct.values()))
+    errors = launcher.launch(pending, _logs(jobs[0])) if pending else {}
+    causes = {j.number: errors.get(j.number) or "it stopped" for j in pending if not j.finished}
+    for number, cause in causes.items():
+        mark_dead(jobs[number].path, cause)
+    return [distinct[job.path] for job in jobs], causes
+
+
+def _logs(job: Job) -> Path:
+    return job.path.parent / HIDDEN / job.sweep
 
 
 def _with_hydra(request: Request) -> DictConfig:
     """The first job's config, which holds Hydra's settings for them all."""
     words = expand(dataclasses.replace(request, multirun=True))[0]
-    if any(_key(word) == "resume" for word in words):  # the others are for the stored config
-        words = [word for word in words if _for_launcher(word)]
+    if any(key_of(word) == "resume" for word in words):  # the others are for the stored config
+        words = [word for word in words if for_launcher(word)]
     return compose_with_hydra(request, [*_QUIET, *words])
 
 
@@ -84,11 +102,11 @@ def _overrides_of_jobs(request: Request, sweeper: DictConfig) -> list[list[str]]
             "For a search, use a W&B Sweep: see docs/sweeps.md."
         )
     words = [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
-    words += [word for word in request.overrides if not _for_launcher(word)]
+    words += [word for word in request.overrides if not for_launcher(word)]
     return expand(dataclasses.replace(request, overrides=words, multirun=True))
 
 
-def _key(word: str) -> str:
+def key_of(word: str) -> str:
     return word.partition("=")[0].lstrip("+")
 
 
@@ -97,14 +115,14 @@ def _value(word: str) -> str:
     return re.sub(r"\\(.)", r"\1", word.partition("=")[2])
 
 
-def _for_launcher(word: str) -> bool:
-    return _key(word).startswith(("hydra.", "hydra/")) and _key(word) != "hydra.searchpath"
+def for_launcher(word: str) -> bool:
+    return key_of(word).startswith(("hydra.", "hydra/")) and key_of(word) != "hydra.searchpath"
 
 
-def _differences(overrides: Sequence[Sequence[str]]) -> list[dict[str, str]]:
+def differences(overrides: Sequence[Sequence[str]]) -> list[dict[str, str]]:
     """Of each job's overrides, those that not all jobs share."""
     common = set.intersection(*map(set, overrides))
-    return [{_key(w): _value(w) for w in own if w not in common} for own in overrides]
+    return [{key_of(w): _value(w) for w in own if w not in common} for own in overrides]
 
 
 def _check(job: Job, remote: bool) -> None:
@@ -118,14 +136,14 @@ def _check(job: Job, remote: bool) -> None:
         return
 
 
-def _distinct(jobs: Sequence[Job]) -> list[Job]:
+def _distinct(jobs: Sequence[Job]) -> dict[Path, Job]:
     by_path: dict[Path, Job] = {}
     for job in jobs:
         if (first := by_path.setdefault(job.path, job)) is not job:
             if digest(first.config) != digest(job.config):
                 raise InputError(f"{first} and {job} would both write to {job.path}.")
             print(f"{job}: left out, since it is the same run as {first}")
-    return list(by_path.values())
+    return by_path
 
 
 def _unfinished(jobs: Sequence[Job]) -> list[Job]:
@@ -140,12 +158,12 @@ def _unfinished(jobs: Sequence[Job]) -> list[Job]:
     return pending
 
 
-def _sum_up(jobs: Sequence[Job], logs: Path) -> None:
+def _sum_up(jobs: Sequence[Job]) -> None:
     rows, folder = sweep_table.over_seeds(jobs), jobs[0].path.parent
     print(f"\n{jobs[0].sweep}: mean ± standard deviation over seeds\n{sweep_table.as_text(rows)}")
     outs = {job.config.get("out") for job in jobs}
     own = all(out is not None and Path(out).expanduser().absolute() == folder for out in outs)
-    path = (folder if own else logs) / "sweep.csv"
+    path = (folder if own else _logs(jobs[0])) / "sweep.csv"
     with _writing():
         path.parent.mkdir(parents=True, exist_ok=True)
         sweep_table.write_csv(rows, path)

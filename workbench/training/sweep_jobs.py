@@ -5,7 +5,6 @@ for, and the name of its sweep.
 """
 
 import collections
-import contextlib
 import hashlib
 import itertools
 import json
@@ -18,9 +17,7 @@ from typing import Any
 import yaml
 
 from workbench._errors import InputError, require_type
-from workbench._files import write_atomically
 from workbench.tracking.directory import DEFAULT_PARENT, fresh_paths, require_free
-from workbench.tracking.lock import locked
 from workbench.tracking.run import Run, read_config
 from workbench.training.given import Given
 from workbench.training.resuming import continued
@@ -57,15 +54,6 @@ class Job:
         """The config that starts the job, or goes on with it."""
         resume = {"resume": str(self.path)} if self.begun else {}
         return {**self.config, "out": str(self.path), **resume}
-
-    def mark_dead(self, cause: str) -> None:
-        """A process that was killed leaves its run `running`. One that lives holds the lock."""
-        with contextlib.suppress(InputError, OSError):
-            if Run(self.path).status == "running":
-                with locked(self.path):
-                    summary = {**Run(self.path).summary, "status": "failed", "error": cause}
-                    content = json.dumps(summary, indent=1).encode()
-                    write_atomically(self.path / "summary.json", content)
 
 
 def digest(config: Mapping[str, Any]) -> str:

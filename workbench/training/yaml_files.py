@@ -4,7 +4,7 @@ import contextlib
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -13,6 +13,7 @@ from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import Container, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from workbench._errors import InputError, warn
 
@@ -73,6 +74,14 @@ def _parsed(text: str, path: Path) -> Container:
                     f"{path} has a no-break space in line {number}. Type a plain space there."
                 ) from None
         raise
+
+
+def read_file(path: Path) -> Any:
+    """As plain values, with any `${...}` left as it is."""
+    try:
+        return OmegaConf.to_container(_parsed(_text(path), path))
+    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise InputError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
 
 
 class _Source(FileConfigSource):

@@ -10,7 +10,7 @@ ones. It prunes a little at a time, and so empties no layer. Tanaka et al. 2020.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -110,6 +110,9 @@ class SynFlow(Fixed):
 
     def __post_init__(self) -> None:
         require_int("rounds", self.rounds)
+
+    def _in_rehearsal(self) -> "SynFlow":
+        return replace(self, rounds=1)
 
     def _check(self, layers: Sequence[Layer]) -> None:
         calibration = layers[0].context.calibration

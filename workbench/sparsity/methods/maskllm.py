@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -66,6 +66,9 @@ class MaskLLM(Fixed):
         require_data(self, layers)
         if layers[0].context.timeline.gradual:
             raise InputError("method 'maskllm' learns whole N:M masks, so it takes no ramp.")
+
+    def _in_rehearsal(self) -> "MaskLLM":
+        return replace(self, steps=1)
 
     def _choose(self, layers: Sequence[Layer]) -> Chosen:
         context = layers[0].context

@@ -80,6 +80,10 @@ class Method:
     def _check(self, layers: Sequence[Layer]) -> None:
         """Refuses whatever else would keep it from working."""
 
+    def _in_rehearsal(self) -> "Method":
+        """What stands in while a config is only being checked, if this takes long to choose."""
+        return self
+
     def _waits(self, layers: Sequence[Layer]) -> bool:
         """Whether to stay dense, whatever the schedule says."""
         return False

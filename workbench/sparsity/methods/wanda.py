@@ -11,7 +11,7 @@ from workbench.patterns._ranking import kept_count, top
 from workbench.patterns._stack import from_rows, rows
 from workbench.sparsity import products, scores
 from workbench.sparsity.layer import Layer
-from workbench.sparsity.methods.fixed import Fixed, alive, require_data
+from workbench.sparsity.methods.fixed import Fixed, Magnitude, alive, require_data
 from workbench.sparsity.methods.method import Chosen
 from workbench.sparsity.view import LayerView
 
@@ -24,6 +24,9 @@ class LayerByLayer(Fixed):
 
     def _check(self, layers: Sequence[Layer]) -> None:
         require_data(self, layers, loss=False)
+
+    def _in_rehearsal(self) -> Fixed:
+        return Magnitude()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,150 @@
+import csv
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+import workbench as wb
+from tests.processes import TINY
+from workbench.studies.command import study_command
+
+COMMON = " ".join([*TINY, "pattern=unstructured", "sparsity=0.5", "trainer.log_every=2"])
+
+
+@pytest.fixture(autouse=True)
+def _own_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def write(folder="mine", **keys):
+    Path(folder).mkdir(exist_ok=True)
+    study = {"common": COMMON, "arms": {"dense": "method=dense"}, "seeds": [0], **keys}
+    Path(folder, "study.yaml").write_text(yaml.safe_dump(study, sort_keys=False))
+
+
+def table(path):
+    with Path(path).open() as file:
+        return list(csv.DictReader(file))
+
+
+def alone(*words):
+    return wb.train(*COMMON.split(), *words)
+
+
+@pytest.mark.parametrize(("goal", "pick"), [("minimise", min), ("maximise", max)])
+def test_each_case_runs_every_seed_at_its_best_candidate(goal, pick):
+    arms = {"pruned": "method=magnitude sparsity=0.5,0.9", "set": "method=dense optimizer.lr=0.02"}
+    write(arms=arms, seeds=[3, 4], tune={"over": "optimizer.lr=0.001,0.03", goal: "eval/loss"})
+    study_command(["mine"])
+
+    def metrics(rate, seed):
+        words = "method=magnitude", "sparsity=0.9", f"optimizer.lr={rate}", f"seed={seed}"
+        return alone(*words).summary["metrics"]
+
+    best = pick(("0.001", "0.03"), key=lambda rate: metrics(rate, 3)["eval/loss"])
+    rows = table("mine/results.csv")
+    assert [(row["arm"], row["sparsity"], row["seed"]) for row in rows] == [
+        (arm, sparsity, seed)
+        for arm, sparsity in (("pruned", "0.5"), ("pruned", "0.9"), ("set", ""))
+        for seed in "34"
+    ]
+    assert rows[3]["optimizer.lr"] == best and rows[3]["format"] == "1"
+    assert float(rows[3]["test/loss"]) == pytest.approx(metrics(best, 4)["test/loss"], rel=1e-5)
+    trials = table("mine/tuning.csv")
+    assert len(trials) == 4 and not any(key.startswith("test/") for key in trials[0])
+    assert [row["optimizer.lr"] for row in trials[2:] if row["chosen"] == "True"] == [best]
+    assert len(wb.runs("runs/mine")) == 2 * 3 + 2
+
+
+def test_an_arm_goes_on_from_another_arms_run_of_its_seed(capsys):
+    arms = {
+        "dense": "method=dense",
+        "later": "method=magnitude init_from=$dense",
+        "ticket": "method=magnitude init_from=$later@0.5 init_with=masks seed=10$seed",
+    }
+    figure = [{"x": "seconds", "y": "train/loss"}, {"x": "arm", "y": "test/loss", "level": "dense"}]
+    write(folder := "my study, (1)", arms=arms, seeds=[1, 2], figure=figure)
+    study_command([folder, "trainer.snapshot_every=3"])
+
+    out = Path("runs", folder)
+    runs = [wb.load_run(path) for path in wb.runs(out)["path"]]
+    (ticket,) = (run for run in runs if run.config["seed"] == 102)
+    later = wb.load_run(ticket.config["init_from"].removesuffix("@0.5"))
+    assert later.config["seed"] == wb.load_run(later.config["init_from"]).config["seed"] == 2
+    assert all(torch.equal(mask, later.masks(3)[name]) for name, mask in ticket.masks().items())
+
+    curves = [row for row in table(out / "curves.csv") if row["seed"] == "2"]
+    assert [int(row["step"]) for row in curves if row["arm"] == "later"] == [7, 8, 9, 10, 12]
+    seconds = {row["arm"]: float(row["seconds"]) for row in curves}
+    steps = zip((1, 1, 1, 1, 2), later.history[-5:], strict=True)
+    own = sum(count * row["speed/step_ms"] / 1000 for count, row in steps)
+    assert seconds["later"] - seconds["dense"] == pytest.approx(own, rel=1e-3)
+    assert len(Image.open(out / "figure.png").getcolors(2**24)) > 10
+    assert [path.name for path in Path(folder).iterdir()] == ["study.yaml"]  # it was overridden
+
+    before, _ = (out / "results.csv").read_text(), capsys.readouterr()
+    study_command([folder, "trainer.snapshot_every=3"])
+    assert "starting" not in capsys.readouterr().out and (out / "results.csv").read_text() == before
+
+
+def test_a_candidate_that_diverges_loses_and_a_case_that_fails_keeps_the_old_results():
+    tune = {"over": "optimizer.lr=1e30,0.01", "maximise": "eval/loss"}
+    write(tune=tune)
+    study_command(["mine"])
+    good = table("mine/results.csv")
+    assert good[0]["optimizer.lr"] == "0.01" and table("mine/tuning.csv")[0]["eval/loss"] == ""
+
+    arms = {"dense": "method=dense", "wild": "optimizer.lr=1e30", "after": "init_from=$wild"}
+    write(tune=tune, arms=arms)
+    with pytest.raises(wb.TrainingError, match="finished for wild; after"):
+        study_command(["mine"])
+    statuses = [row["status"] for row in table("runs/mine/results.csv")]
+    assert statuses == ["finished", "failed", "failed"] and table("mine/results.csv") == good
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"format": 2}, "has format 2"),
+        ({"seed": [0]}, "Did you mean 'seeds'"),
+        ({"seeds": [1, 1]}, "different numbers"),
+        ({"arms": {}}, "arms must be a mapping"),
+        ({"arms": {"a": {"method": "ste"}}}, "arm a must be a line of overrides"),
+        ({"arms": {"a": "sparsity=0.5, 0.9"}}, "'0.9' is no override"),
+        ({"arms": {"a": "seed=0,1"}}, "given by `seeds`"),
+        ({"arms": {"a": "init_from=$b", "b": None}}, "unknown earlier arm 'b'"),
+        ({"arms": {"a": "sparsity=0.5,0.9", "b": "init_from=$a"}}, "that arm is a sweep"),
+        ({"arms": {"a": None, "b": "init_from=$a trainer.stpes=3"}}, "'trainer.steps'"),
+        ({"tune": {"over": "seed=1", "maximise": "test/accuracy"}}, "only a validation metric"),
+        ({"tune": {"over": "optimizer.lr=1,2"}}, "either `maximise` or `minimise`"),
+        ({"figure": [{"x": "step"}]}, "panel 1: y must be"),
+        ({"figure": [{"x": "step", "y": "y", "level": "dens"}]}, "Did you mean 'dense'"),
+        ({"figure": [{"x": "step", "y": "y", "y_range": [1]}]}, "two numbers"),
+    ],
+)
+def test_a_bad_design_is_refused_before_anything_runs(keys, message):
+    write(**keys)
+    with pytest.raises(wb.InputError, match=re.escape(message)):
+        study_command(["mine"])
+    assert not Path("runs").exists()
+
+
+def test_a_panel_of_no_metric_is_named_once_the_tables_are_safe():
+    write(figure=[{"x": "arm", "y": "test/acuracy"}])
+    with pytest.raises(wb.InputError, match="panel 1: .* Did you mean 'test/accuracy'"):
+        study_command(["mine"])
+    assert table("runs/mine/results.csv")[0]["status"] == "finished"
+
+
+def test_a_file_as_it_is_pasted_and_saved_on_windows():
+    write(format="1", arms={"dense": "method=dense\N{NO-BREAK SPACE}optimizer.lr=0.03"})
+    text = Path("mine/study.yaml").read_text().replace("\n", "\r\n")
+    Path("mine/study.yaml").unlink()
+    Path("mine/Study.YML").write_bytes(text.encode("utf-16"))
+    study_command(["mine"])
+    expected = alone("method=dense", "optimizer.lr=0.03").summary["metrics"]["test/loss"]
+    assert float(table("mine/results.csv")[0]["test/loss"]) == pytest.approx(expected, rel=1e-5)

@@ -1,0 +1,111 @@
+"""`python -m workbench.study`: runs what has not finished, and writes the tables and the figure."""
+
+import argparse
+import dataclasses
+import importlib
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench._errors import InputError, TrainingError, needing_extra
+from workbench.studies import results
+from workbench.studies.cases import cases_of, merged
+from workbench.studies.conduct import Outcome, conduct
+from workbench.studies.design import AXES_OF_CURVES, Design, checked_seeds, read_design
+from workbench.tracking.directory import DEFAULT_PARENT
+from workbench.training import sweep_table
+from workbench.training.config import make_importable, parse_request
+from workbench.training.sweep import for_launcher, key_of
+
+
+def study_command(words: Sequence[str]) -> None:
+    options = _parser().parse_intermixed_args(words)
+    design = read_design(Path(options.study).expanduser())
+    seeds = checked_seeds(options.seeds or design.seeds[: 1 if options.tiny else None])
+    name = design.folder.resolve().name + ("-tiny" if options.tiny else "")
+    out = Path(options.out or Path(DEFAULT_PARENT, name)).expanduser()
+    if options.tiny and not design.tiny:
+        raise InputError(f"--tiny needs the key `tiny` in the study of {design.folder}.")
+    if any(key_of(word) in ("out", "resume") for word in options.overrides):
+        raise InputError("a study's runs go where --out says, and the same command resumes them.")
+    if design.panels:
+        _require_matplotlib()
+
+    given = merged(design.tiny if options.tiny else [], options.overrides, [_out(out)])
+    replaced = "hydra/launcher" in map(key_of, given)  # and with it, the launcher's options
+    launcher = [w for w in merged([] if replaced else design.common, given) if for_launcher(w)]
+    request = parse_request(["--config-dir", str(design.folder)])
+    make_importable(request.code_folders)
+    common, given = ([w for w in own if not for_launcher(w)] for own in (design.common, given))
+    cases = cases_of(
+        dataclasses.replace(design, common=common), dataclasses.replace(request, overrides=given)
+    )
+    request = dataclasses.replace(request, overrides=launcher)
+    try:
+        outcomes = conduct(cases, seeds, design.tuning, request)
+    except KeyboardInterrupt:
+        print("To go on with the study, run the same command again.", flush=True)
+        raise
+
+    rows = list(results.over_seeds(outcomes, seeds))
+    print(f"\n{name}: mean ± standard deviation over seeds\n{sweep_table.as_text(rows)}")
+    files = _write(design, outcomes, seeds, out)
+    if failed := [str(o.case) for o in outcomes if not all(map(o.run, seeds))]:
+        raise TrainingError(
+            f"not every seed has finished for {'; '.join(failed)}. What has is in {out}, and the "
+            "same command tries the rest again."
+        )
+    as_written = not (options.tiny or options.seeds or options.overrides or options.out)
+    for file in files if as_written else ():
+        shutil.copyfile(file, design.folder / file.name)
+    print(f"{', '.join(file.name for file in files)}: in {design.folder if as_written else out}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m workbench.study",
+        description="Tunes each arm of a study on validation data, runs it on every seed, and "
+        "writes tables and a figure. Runs that have finished are not repeated. With no option or "
+        "override, the results replace those in the study's folder.",
+    )
+    add = parser.add_argument
+    add("study", metavar="STUDY", help="a folder with a study.yaml")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="for every run, over the study's own")
+    add("--out", metavar="FOLDER", help="for the runs and the results; default: runs/NAME")
+    add("--seeds", nargs="+", type=int, metavar="N", help="in place of the study's own")
+    add("--tiny", action="store_true", help="one seed, with the study's `tiny` overrides")
+    return parser
+
+
+def _out(folder: Path) -> str:
+    return "out='" + str(folder).replace("'", r"\'") + "'"
+
+
+def _require_matplotlib() -> None:
+    try:
+        with needing_extra("studies", "a study's figure"):
+            importlib.import_module("matplotlib")
+    except ModuleNotFoundError as error:
+        raise InputError(str(error)) from None
+
+
+def _write(
+    design: Design, outcomes: Sequence[Outcome], seeds: Sequence[int], out: Path
+) -> list[Path]:
+    over_time = {panel.y for panel in design.panels if panel.x in AXES_OF_CURVES}
+    shown = {name for panel in design.panels for name in (panel.x, panel.y, *panel.where)}
+    tuning = results.trials(outcomes, seeds[0], design.tuning.metric) if design.tuning else []
+    tables = {
+        out / "results.csv": (last := results.results(outcomes, seeds, shown - over_time)),
+        out / "curves.csv": (curves := results.curves(outcomes, seeds, over_time)),
+        out / "tuning.csv": tuning,
+    }
+    files = [path for path, rows in tables.items() if rows]
+    for path in files:
+        results.write_table(tables[path], path)
+    if design.panels and any(row["status"] == "finished" for row in last):
+        from workbench.studies.figure import draw
+
+        files.append(out / "figure.png")
+        draw(design.panels, [outcome.case for outcome in outcomes], last, curves, files[-1])
+    return files

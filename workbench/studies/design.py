@@ -1,0 +1,138 @@
+"""Reads and checks a `study.yaml`. docs/studies.md describes the format."""
+
+import dataclasses
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench._errors import InputError, about, require_choice, require_int, require_type
+from workbench.training.yaml_files import choices, read_file
+
+FORMAT = 1
+AXES_OF_CURVES = ("step", "seconds")
+_SCALES = ("linear", "log", "logit")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    over: list[str]
+    metric: str
+    sign: int  # 1 if more is better
+
+
+@dataclass(frozen=True)
+class Panel:
+    x: str
+    y: str
+    title: str = ""
+    arms: list[str] | None = None
+    where: dict[str, Any] = field(default_factory=dict)
+    level: str | None = None
+    x_scale: str = "linear"
+    y_scale: str = "linear"
+    y_range: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Design:
+    folder: Path
+    common: list[str]
+    arms: dict[str, list[str]]
+    seeds: list[int]
+    tuning: Tuning | None
+    panels: list[Panel]
+    tiny: list[str]
+
+
+def read_design(path: Path) -> Design:
+    """path: a study's folder, or its file."""
+    if path.is_dir():
+        found = [file for file in choices([path], "") if file.stem.lower() == "study"]
+        if len(found) != 1:
+            raise InputError(f"{path} must hold one study.yaml, and has {len(found)}.")
+        path = found[0]
+    given = read_file(path)
+    with about(str(path)):
+        _require_keys(given, ("format", "common", "arms", "seeds", "tune", "figure", "tiny"))
+        if str(given.get("format", FORMAT)) != str(FORMAT):
+            raise InputError(
+                f"it has format {given['format']}, and this version reads format {FORMAT}. "
+                "Upgrade sparse-workbench."
+            )
+        arms = _arms(given.get("arms"))
+        panels = given.get("figure") or []
+        require_type("figure", panels, list, "a list of panels")
+        return Design(
+            path.parent,
+            _words("common", given.get("common")),
+            arms,
+            checked_seeds(given.get("seeds", [0, 1, 2])),
+            None if given.get("tune") is None else _tuning(given["tune"]),
+            [_panel(number, own, arms) for number, own in enumerate(panels, 1)],
+            _words("tiny", given.get("tiny")),
+        )
+
+
+def checked_seeds(seeds: Any) -> list[int]:
+    require_type("seeds", seeds, list, "a list such as [0, 1, 2]")
+    for seed in seeds:
+        require_int("each seed", seed, least=0)
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise InputError(f"seeds must be one or more different numbers, not {seeds}.")
+    return seeds
+
+
+def _require_keys(given: Any, keys: tuple[str, ...]) -> None:
+    require_type("it", given, Mapping, f"a mapping with keys among {', '.join(keys)}")
+    for key in given:
+        require_choice("key", key, keys)
+
+
+def _words(name: str, line: Any) -> list[str]:
+    """Overrides, as they would be typed in a shell."""
+    require_type(name, line, str | None, "a line of overrides, such as method=rigl sparsity=0.9")
+    try:
+        words = shlex.split((line or "").replace("\N{NO-BREAK SPACE}", " "))
+    except ValueError as error:
+        raise InputError(f"{name}: {str(error).lower()}.") from None
+    for word in words:
+        if "=" not in word and not word.startswith("~"):
+            raise InputError(f"{name}: {word!r} is no override. Write key=value, with no spaces.")
+    return words
+
+
+def _arms(given: Any) -> dict[str, list[str]]:
+    require_type("arms", given or None, Mapping, "a mapping from names to lines of overrides")
+    return {str(name): _words(f"arm {name}", line) for name, line in given.items()}
+
+
+def _tuning(given: Any) -> Tuning:
+    with about("tune"):
+        _require_keys(given, ("over", "maximise", "minimise"))
+        if len(goals := [key for key in given if key != "over"]) != 1 or not given.get("over"):
+            raise InputError("give `over`, and either `maximise` or `minimise`.")
+        if not str(metric := given[goals[0]]).startswith("eval/"):
+            raise InputError(f"only a validation metric, eval/..., may choose, and not {metric!r}.")
+        return Tuning(_words("over", given["over"]), metric, 1 if goals == ["maximise"] else -1)
+
+
+def _panel(number: int, given: Any, arms: Mapping[str, Any]) -> Panel:
+    with about(f"panel {number}"):
+        _require_keys(given, tuple(own.name for own in dataclasses.fields(Panel)))
+        for axis in "xy":
+            require_type(axis, given.get(axis), str, "the name of a metric or of a swept key")
+        panel = Panel(**given)
+        require_type("arms", panel.arms, list | None, "a list of arms")
+        for arm in (*(panel.arms or ()), *filter(None, [panel.level])):
+            require_choice("arm", arm, arms)
+        require_type("where", panel.where, Mapping, "a mapping from swept keys to values")
+        for scale in (panel.x_scale, panel.y_scale):
+            require_choice("scale", scale, _SCALES)
+        ends = [0, 1] if panel.y_range is None else panel.y_range
+        if not (
+            isinstance(ends, list) and [isinstance(e, int | float) for e in ends] == [True] * 2
+        ):
+            raise InputError(f"y_range must be two numbers, not {ends!r}.")
+        return panel
