@@ -1,26 +1,9 @@
-"""Runs the study, and writes results.csv beside this file."""
+"""The same as `python -m workbench.study experiments/fashion_2to4`."""
 
-import csv
-import itertools
-import time
+import runpy
+import sys
 from pathlib import Path
 
-import workbench as wb
-
-METHODS, SEEDS = ("dense", "sr_ste", "magnitude"), (0, 1, 2)
-METRICS = ("eval/accuracy", "test/accuracy", "speed/vs_dense")
-
-
-def measure(method: str, seed: int) -> list[object]:
-    began = time.perf_counter()
-    run = wb.train("+exp=fashion_2to4", f"method={method}", f"seed={seed}", "trainer.threads=2")
-    metrics, seconds = run.summary["metrics"], time.perf_counter() - began
-    return [method, seed, *(f"{metrics[name]:.4f}" for name in METRICS), round(seconds)]
-
-
 if __name__ == "__main__":
-    rows = list(itertools.starmap(measure, itertools.product(METHODS, SEEDS)))
-    with Path(__file__).with_name("results.csv").open("w") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            [("method", "seed", *METRICS, "seconds"), *rows]
-        )
+    sys.argv.insert(1, str(Path(__file__).parent))
+    runpy.run_module("workbench.study", run_name="__main__")
