@@ -8,7 +8,7 @@ READY := $(VENV)/.workbench-installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 KERNEL_SOURCES := $(wildcard kernels/*/*.* tests/*/*.cpp tests/*/*.cu tests/*/*.h)
 
-.PHONY: run setup lab test lint format bench kernel-check install-check process-check accuracy-check notebook-check cuda-check gpu-check
+.PHONY: run setup lab test lint format bench kernel-check install-check process-check accuracy-check manual-check notebook-check cuda-check gpu-check
 
 run: $(READY)
 	$(BIN)/python -m workbench.run +exp=quickstart $(ARGS)
@@ -52,6 +52,9 @@ process-check: $(READY)
 
 accuracy-check: $(READY)
 	$(BIN)/python -m pytest tests/training -m accuracy $(ARGS)
+
+manual-check: $(READY)
+	$(BIN)/python -m pytest tests/project tests/studies -m manual $(ARGS)
 
 # Needs Chromium: see .ci/run.
 notebook-check: $(READY)

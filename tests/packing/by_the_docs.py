@@ -1,4 +1,4 @@
-"""A reader and a writer of packed files, from docs/export.md and the standard library alone."""
+"""A reader and a writer of packed files, from docs/formats.md and the standard library alone."""
 
 import itertools
 import json

@@ -1,18 +1,17 @@
-"""What the notebooks and the docs show really runs."""
+"""The docs say what the code does. test_commands.py runs their examples."""
 
 import re
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
 import workbench as wb
 from tests.processes import CHECKOUT, TINY, python
-from workbench.sparsity import registry
 from workbench.sparsity.methods import BY_NAME
 
-PAGES = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"), *CHECKOUT.glob("experiments/*/*.md")]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES += sorted(CHECKOUT.glob("experiments/**/*.md"))
 
 
 def blocks(page, language):
@@ -24,28 +23,6 @@ def test_the_readme_loop():
     assert re.search(
         r"2.weight +2:4t +\w+ +5\d.*timed against dense at 1024 tokens", python("-c", loop).stdout
     )
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "patterns",
-        "schedules",
-        "extending",
-        "library",
-        "notebooks",
-        "parity",
-        "shrinking",
-        "memory",
-    ],
-)
-def test_the_examples(page, monkeypatch):
-    monkeypatch.setattr(registry, "_added", [])
-    examples = blocks(f"docs/{page}.md", "python")
-    whole = [example for example in examples if "torch." in example or "wb.methods" in example]
-    assert whole
-    for example in whole:
-        exec(example, {"torch": torch, "wb": wb})
 
 
 @pytest.mark.parametrize("name", BY_NAME)
