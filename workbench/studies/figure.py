@@ -36,6 +36,8 @@ def draw(
     legend: dict[str, Any] = {}
     for place, panel in enumerate(panels, 1):
         with about(f"panel {place}"):
+            for key in panel.where:  # which an override may have left unswept
+                require_choice("key", key, dict.fromkeys(name for row in results for name in row))
             axes = figure.add_subplot(rows, columns, place)
             _draw_panel(axes, panel, cases, curves if panel.x in AXES_OF_CURVES else results)
         handles, labels = axes.get_legend_handles_labels()
@@ -50,10 +52,6 @@ def _draw_panel(axes: Any, panel: Panel, cases: Sequence[Case], table: Sequence[
     columns = dict.fromkeys(key for row in table for key in row)
     for name in (panel.x, panel.y):
         require_choice("column", name, columns)
-    for name in panel.where:
-        require_choice(
-            "key", name, dict.fromkeys([*columns, *(k for c in cases for k in c.settings)])
-        )
     table = [row for row in table if panel.y in row]
     for style, arm in enumerate(dict.fromkeys(case.arm for case in cases)):
         wanted = (case for case in cases if case.arm == arm and _is_wanted(case, panel))
