@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from workbench._errors import InputError, about
 from workbench.studies.cases import Case
@@ -14,7 +13,6 @@ from workbench.training.config import Request
 from workbench.training.launch import resolve
 from workbench.training.settings import read_settings
 from workbench.training.sweep import run_jobs
-from workbench.training.sweep_jobs import Job
 
 
 @dataclass
@@ -22,14 +20,19 @@ class Outcome:
     """What has become of a case."""
 
     case: Case
-    jobs: dict[tuple[int, int], Job] = field(default_factory=dict)  # by candidate and seed
+    # By candidate and seed. A job that did not finish has None.
+    runs: dict[tuple[int | None, int], Run | None] = field(default_factory=dict)
     chosen: int | None = None
     over: bool = False
 
+    @property
+    def tuned(self) -> dict[str, str]:
+        """The chosen candidate's settings."""
+        return {} if self.chosen is None else self.case.candidates[self.chosen][0]
+
     def run(self, seed: int, candidate: int | None = None) -> Run | None:
         """If it has finished. By default, that of the chosen candidate."""
-        key: Any = self.chosen if candidate is None else candidate, seed
-        return Run(job.path) if (job := self.jobs.get(key)) and job.finished else None
+        return self.runs.get((self.chosen if candidate is None else candidate, seed))
 
 
 def conduct(
@@ -49,8 +52,8 @@ def conduct(
             for candidate, seed in _due(outcome, seeds)
             if all(of_arm[arm].run(seed) for arm in outcome.case.needs)
         ]
-        for (outcome, *key), job in zip(due, _launch(due, of_arm, request), strict=True):
-            outcome.jobs[key[0], key[1]] = job
+        for (outcome, candidate, seed), run in zip(due, _launch(due, of_arm, request), strict=True):
+            outcome.runs[candidate, seed] = run
         for outcome in ready:
             if outcome.chosen is None and tuning:
                 outcome.chosen = _best(outcome, seeds[0], tuning)
@@ -70,12 +73,12 @@ def _check(cases: Sequence[Case], seed: int, request: Request) -> None:
 def _due(outcome: Outcome, seeds: Sequence[int]) -> list[tuple[int, int]]:
     if outcome.chosen is None:
         return [(candidate, seeds[0]) for candidate in range(len(outcome.case.candidates))]
-    return [key for seed in seeds if (key := (outcome.chosen, seed)) not in outcome.jobs]
+    return [key for seed in seeds if (key := (outcome.chosen, seed)) not in outcome.runs]
 
 
 def _launch(
     due: Sequence[tuple[Outcome, int, int]], of_arm: dict[str, Outcome], request: Request
-) -> list[Job]:
+) -> list[Run | None]:
     overrides, names = [], []
     for outcome, candidate, seed in due:
         case = outcome.case
@@ -86,7 +89,8 @@ def _launch(
     if not due:
         return []
     first = dataclasses.replace(request, overrides=[*overrides[0], *request.overrides])
-    return run_jobs(first, overrides, names, shared_out=True)[0]
+    jobs, failed = run_jobs(first, overrides, names, shared_out=True)
+    return [None if job.number in failed else Run(job.path) for job in jobs]
 
 
 def _best(outcome: Outcome, seed: int, tuning: Tuning) -> int | None:

@@ -26,8 +26,7 @@ def results(outcomes: Sequence[Outcome], seeds: Sequence[int], extra: set[str]) 
     """A row for each case and seed, with the usual metrics, and `extra` metrics or config keys."""
     rows = []
     for outcome, seed in itertools.product(outcomes, seeds):
-        tuned = {} if outcome.chosen is None else outcome.case.candidates[outcome.chosen][0]
-        row = {**_named(outcome), **tuned, "seed": seed, "status": "failed"}
+        row = {**_named(outcome), **outcome.tuned, "seed": seed, "status": "failed"}
         if run := outcome.run(seed):
             last, config = run.summary["metrics"].items(), flattened(run.config)
             row |= {key: config[key] for key in sorted(extra) if key in config and key not in row}
@@ -64,8 +63,7 @@ def over_seeds(outcomes: Sequence[Outcome], seeds: Sequence[int]) -> Iterator[Ro
         key for o in outcomes for key in (*o.case.settings, *o.case.candidates[0][0])
     )
     for outcome in outcomes:
-        tuned = {} if outcome.chosen is None else outcome.case.candidates[outcome.chosen][0]
-        named = {"arm": "", **dict.fromkeys(keys, ""), **_named(outcome), **tuned}
+        named = {"arm": "", **dict.fromkeys(keys, ""), **_named(outcome), **outcome.tuned}
         runs = filter(None, map(outcome.run, seeds))
         yield Row(named, len(seeds), [run.summary["metrics"] for run in runs])
 
