@@ -17,6 +17,12 @@ enum wb_type { WB_FP32, WB_FP16, WB_BF16 };
 // The instruction set of this build: "avx512", "avx2", "neon" or "generic".
 const char* wb_instruction_set(void);
 
+// Whether this build multiplies bf16 numbers as they are. If not, it widens them to fp32 first.
+int wb_has_bf16_products(void);
+
+// For tests: takes this one of any rival tiles, modulo their number. With -1, they are timed again.
+void wb_force_tile(int tile);
+
 // The scratch space that each thread keeps.
 int64_t wb_thread_bytes(void);
 
@@ -24,9 +30,10 @@ int64_t wb_thread_bytes(void);
 int64_t wb_packed_bytes(int64_t rows, int64_t columns);
 
 // Packs the non-zeros of a (rows, columns) weight. One of the two strides must be 1, so swapping
-// them packs the transpose. Every weight packs correctly, in the format that suits it.
-void wb_pack(const void* weight, int type, int64_t rows, int64_t columns, int64_t row_stride,
-             int64_t column_stride, void* packed, int threads);
+// them packs the transpose. Every weight packs correctly, in the format that suits it. The
+// result serves only an x of `product_type`. If that is bf16, the weight is rounded to it.
+int wb_pack(const void* weight, int type, int64_t rows, int64_t columns, int64_t row_stride,
+            int64_t column_stride, int product_type, void* packed, int threads);
 
 // About what share of a dense product's arithmetic that weight's would take. It reads a sample.
 double wb_cost(const void* weight, int type, int64_t rows, int64_t columns, int64_t row_stride,
@@ -76,10 +83,11 @@ typedef struct {
 } wb_convolution;
 
 // Packs a weight for wb_convolve, or with `back` for wb_convolve_back. The result serves any batch,
-// input, output and padding.
+// input, output and padding. `type` is the weight's own, and the shape's is as `product_type`
+// above.
 int64_t wb_convolution_packed_bytes(const wb_convolution* shape, int back);
-int wb_pack_convolution(const wb_convolution* shape, int back, const void* weight, void* packed,
-                        int threads);
+int wb_pack_convolution(const wb_convolution* shape, int back, const void* weight, int type,
+                        void* packed, int threads);
 
 // `bias` has an entry for each channel of the result, or is null. Going back gives the input
 // gradient of a convolution, and the output of a transposed one.

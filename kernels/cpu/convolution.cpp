@@ -130,30 +130,30 @@ int64_t wb_convolution_packed_bytes(const wb_convolution* s, int back) {
   return bytes;
 }
 
-int wb_pack_convolution(const wb_convolution* s, int back, const void* weight, void* packed,
-                        int threads) {
+int wb_pack_convolution(const wb_convolution* s, int back, const void* weight, int type,
+                        void* packed, int threads) {
   using namespace wb;
   const int64_t kernel = kernel_size(*s), columns = s->inputs * kernel;
   auto* to = static_cast<char*>(packed);
-  if (!back) {
-    for (int64_t group = 0; group < s->groups; group++, to += forward_bytes(*s)) {
-      const void* own =
-          static_cast<const char*>(weight) + group * s->outputs * columns * bytes_of(s->type);
-      pack({own, int(s->type), s->outputs, columns, columns, 1}, kernel, to, threads);
-    }
-    return 0;
-  }
+  const int product_type = s->type;
   return unless_out_of_memory([&] {
+    for (int64_t group = 0; !back && group < s->groups; group++, to += forward_bytes(*s)) {
+      const void* own =
+          static_cast<const char*>(weight) + group * s->outputs * columns * bytes_of(type);
+      pack({own, type, s->outputs, columns, columns, 1, product_type}, kernel, to, threads);
+    }
+    if (!back) return 0;
     for (const Taps& taps : phases(*s)) {
       const int64_t width = s->outputs * count(taps);
       const std::unique_ptr<float[]> matrix(new float[s->inputs * width]);
       for (int64_t group = 0; group < s->groups; group++, to += back_bytes(*s, taps)) {
-        with_type(s->type, [&](auto number) {
+        with_type(type, [&](auto number) {
           const auto* own =
               static_cast<const decltype(number)*>(weight) + group * s->outputs * columns;
           gather_phase(*s, taps, own, matrix.get(), threads);
         });
-        pack({matrix.get(), WB_FP32, s->inputs, width, width, 1}, count(taps), to, threads);
+        pack({matrix.get(), WB_FP32, s->inputs, width, width, 1, product_type}, count(taps), to,
+             threads);
       }
     }
     return 0;
@@ -204,9 +204,9 @@ int wb_convolution_weight_gradient(const wb_convolution* s, const void* dy, cons
     for (int64_t group = 0; group < s->groups; group++) {
       const ImageInput slopes{dy, int(s->type), output_grid(*s, group)};
       const int64_t first = group * s->outputs * columns;
-      failed |= WeightGradient(slopes.grid.tokens(), s->outputs, columns,
-                               mask ? mask + first : nullptr, gradient + first, nullptr, threads)
-                    .compute(slopes, patches(*s, x, group));
+      const GradientJob job{slopes.grid.tokens(), s->outputs, columns,
+                            mask ? mask + first : nullptr, gradient + first};
+      failed |= weight_gradient(slopes, patches(*s, x, group), job, threads);
     }
     return failed;
   });

@@ -4,38 +4,53 @@
 // no two threads add to one entry, and no sum depends on their number.
 #pragma once
 
+#include <functional>
+
 #include "product.h"
 
 namespace wb {
 
+// `mask` (which may be null) and `gradient` are contiguous (rows, columns). Unless it is null,
+// `row_sums` gets the sum of dy over the tokens.
+struct GradientJob {
+  int64_t tokens, rows, columns;
+  const uint8_t* mask;
+  float *gradient, *row_sums;
+};
+
 class WeightGradient {
  public:
-  // `mask` (which may be null) and `gradient` are contiguous (rows, columns). Unless it is null,
-  // `row_sums` gets the sum of dy over the tokens.
-  WeightGradient(int64_t tokens, int64_t rows, int64_t columns, const uint8_t* mask,
-                 float* gradient, float* row_sums, int threads);
+  // Runs the tasks of a WeightGradient. Returns 0, or 1 if memory ran out.
+  using Compute = std::function<int(const WeightGradient&)>;
 
-  // Returns 0, or 1 if memory ran out.
-  template <class In>
-  int compute(const In& dy, const In& x) {
-    if (in_lists_ && !lists_) return 1;
-    return run_tasks<Scratch>(bands_ * parts_, threads_, [&](int64_t task, Scratch& scratch) {
-      typename In::Reader slopes(dy, kListTokens), inputs(x, kListTokens);
-      run(task, slopes, inputs, scratch);
-    });
-  }
+  // With the tile that is fastest for such a job.
+  static int tuned(const GradientJob& job, bool paired, int threads, const Compute& compute);
 
- private:
+  int64_t size() const { return bands_ * parts_; }
+  int panel_width() const { return paired_ ? 2 * cells_ : cells_; }
   void run(int64_t task, Reader& slopes, Reader& inputs, Scratch& scratch) const;
 
-  const int64_t tokens_;
-  const Packed shape_;
-  const uint8_t* const mask_;
-  float *const gradient_, *const row_sums_;
-  const int threads_;
+ private:
+  WeightGradient(const GradientJob& job, bool paired, int vectors, SampledTile tile, int threads);
+
+  const GradientJob job_;
+  const bool paired_;
+  const int cells_;
+  const SampledTile tile_;
   int64_t bands_, parts_;
-  bool in_lists_;
-  std::unique_ptr<char[]> lists_;  // the mask, whose values collect the sums
 };
+
+// Returns 0, or 1 if memory ran out.
+template <class In>
+int weight_gradient(const In& dy, const In& x, const GradientJob& job, int threads) {
+  const bool paired = is_paired(x.type);
+  return WeightGradient::tuned(job, paired, threads, [&](const WeightGradient& work) {
+    return run_tasks<Scratch>(work.size(), threads, [&](int64_t task, Scratch& scratch) {
+      const int width = work.panel_width();
+      typename In::Reader slopes(dy, width, paired), inputs(x, width, paired);
+      work.run(task, slopes, inputs, scratch);
+    });
+  });
+}
 
 }  // namespace wb

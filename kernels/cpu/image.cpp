@@ -30,8 +30,11 @@ Points::Points(const Grid& grid, Span tokens) {
 }
 
 // Under a stride above 2, each token is a piece of its own.
-ImageInput::Reader::Reader(const ImageInput& x, int width)
-    : x_(x), width_(width), step_(x.grid.axes[2].step == 2 ? 2 : 1) {
+ImageInput::Reader::Reader(const ImageInput& x, int width, bool paired)
+    : x_(x),
+      cells_(cells_for(width, paired)),
+      step_(x.grid.axes[2].step == 2 ? 2 : 1),
+      paired_(paired) {
   for (const int64_t depth : x.shifts[0]) {
     for (const int64_t down : x.shifts[1]) {
       for (const int64_t across : x.shifts[2]) {
@@ -113,10 +116,15 @@ void ImageInput::Reader::fill_columns(const Number* values, Span columns, float*
   const int64_t plane = x_.grid.plane(), taps = taps_.size();
   const int64_t least = -lowest_;
   const int64_t most = x_.grid.batch * x_.grid.channels * plane - highest_ - Step * kLanes;
-  const int vectors = vectors_, count = pieces_.size(), width = width_;
+  const int vectors = vectors_, count = pieces_.size(), cells = cells_;
   const Piece* const pieces = pieces_.data();
   int64_t channel = columns.first / taps * plane, tap = columns.first % taps;
-  for (float* to = tile; to != tile + columns.size * width; to += width) {
+  // A paired tile's column is put together in fp32, and then narrowed.
+  const bool paired = kHasPairs && paired_;
+  alignas(kLineBytes) float wide[kMostTokens + kLanes];
+  store(wide + vectors * kLanes, Floats{});
+  for (float* column = tile; column != tile + columns.size * cells; column += cells) {
+    float* const to = paired ? wide : column;
     const int64_t start = channel + taps_[tap];
     const Ints* const masks = masks_.data() + tap * count;
     if (start < least || start > most) {
@@ -130,6 +138,9 @@ void ImageInput::Reader::fill_columns(const Number* values, Span columns, float*
         const Ints piece = pixels<Step>(values + (start + pieces[p].offset)) & masks[p];
         store(to + pieces[p].token, load<Ints>(to + pieces[p].token) | piece);
       }
+    }
+    for (int t = 0; paired && t < vectors * kLanes; t += 2 * kLanes) {
+      store(column + t / 2, narrow<1>(load(wide + t), load(wide + t + kLanes)));
     }
     if (++tap == taps) tap = 0, channel += plane;
   }

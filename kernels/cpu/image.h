@@ -50,7 +50,7 @@ struct ImageInput {
 
   class Reader : public wb::Reader {
    public:
-    Reader(const ImageInput& x, int width);
+    Reader(const ImageInput& x, int width, bool paired);
     void move_to(Span tokens, Span next) override;
     Upcoming fill(Span columns, float* tile) override;
 
@@ -70,7 +70,8 @@ struct ImageInput {
                           float* column) const;
 
     const ImageInput& x_;
-    const int width_, step_;
+    const int cells_, step_;
+    const bool paired_;
     std::vector<int64_t> taps_;  // each one's shift, as an offset
     std::vector<Piece> pieces_;  // the first piece of each vector, and then all the others
     std::vector<Ints> owned_;    // the lanes of each piece

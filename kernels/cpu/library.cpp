@@ -16,4 +16,5 @@
 #include "select.cpp"
 #include "strips.cpp"
 #include "top.cpp"
+#include "tuning.cpp"
 #include "vector.cpp"

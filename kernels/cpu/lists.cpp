@@ -4,12 +4,20 @@
 namespace wb {
 namespace {
 
+// Runs are out of order, so the processor cannot guess which row comes next. Fetching it gains on
+// Zen 3, and costs a tenth on Skylake, where a row has twice the lines.
+constexpr bool kFetchesRows = kLanes < 16;
+constexpr int kRunsAhead = 2;
+
 template <int V>
-WB_INLINE void multiply_run(const float* tile, const float* values, const uint16_t* offsets,
-                            int count, const float* start, float* out) {
-  Floats sums[V];
+WB_INLINE void prefetch_row(const float* row) {
   WB_UNROLL
-  for (int v = 0; v < V; v++) sums[v] = start ? splat(*start) : load(out + v * kLanes);
+  for (int i = 0; i < V * kLanes; i += kLineFloats) __builtin_prefetch(row + i);
+}
+
+template <int V>
+WB_INLINE void add_list(Floats (&sums)[V], const float* tile, const float* values,
+                        const uint16_t* offsets, int count) {
 #pragma GCC unroll 1
   for (int i = 0; i < count; i++) {
     const Floats weight = splat(values[i]);
@@ -17,29 +25,50 @@ WB_INLINE void multiply_run(const float* tile, const float* values, const uint16
     WB_UNROLL
     for (int v = 0; v < V; v++) sums[v] += weight * load(column + v * kLanes);
   }
-  WB_UNROLL
-  for (int v = 0; v < V; v++) store(out + v * kLanes, sums[v]);
 }
 
-template <int V, bool First>
-void sweep_lists(const Lists& lists, const Sweep& s) {
-  static constexpr float kZero = 0;
+template <int V>
+WB_INLINE void add_list(Floats (&sums)[V], const float* tile, const Bf16* values,
+                        const uint16_t* offsets, int count) {
+#pragma GCC unroll 1
+  for (int i = 0; i < count; i += 2) {
+    const Floats weights = splat_cell(values + i);
+    const float *first = column_at(tile, offsets[i]), *second = column_at(tile, offsets[i + 1]);
+    WB_UNROLL
+    for (int v = 0; v < V; v += 2) {
+      Floats a = load(first + v / 2 * kLanes), b = load(second + v / 2 * kLanes);
+      keep_in_register(a), keep_in_register(b);
+      sums[v] = add_pairs(sums[v], zip<0>(a, b), weights);
+      if constexpr (V > 1) sums[v + 1] = add_pairs(sums[v + 1], zip<1>(a, b), weights);
+    }
+  }
+}
+
+template <int V, bool First, bool Paired>
+void sweep_lists(const Lists<Paired>& lists, const Sweep& s) {
   const float* const tile = s.tile;
   Upcoming upcoming = s.upcoming;
   const int share = upcoming.share(s.rows.size);
   for (int top = 0; top < s.rows.size; top += kChunkRows) {
     const Chunk& chunk = lists.chunks[lists.chunk_index(s.rows.first + top, s.block)];
     const int rows = extent(top, kChunkRows, s.rows.size);
-    const float* values = lists.values + chunk.first;
+    const auto* values = lists.values + chunk.first;
     const uint16_t* offsets = lists.offsets + chunk.first;
-    float* const sums = s.sums + top * kListTokens;
+    float* const first_row = s.sums + top * kListTokens;
     for (int i = 0; i < rows; i++) {
       const Run run = chunk.runs[i];
       upcoming.prefetch(share);
       if (!First && !run.count) continue;
-      prefetch_row<V>(sums + chunk.runs[(i + kRunsAhead) % kChunkRows].row * kListTokens);
-      const float* start = !First ? nullptr : s.bias ? s.bias + top + run.row : &kZero;
-      multiply_run<V>(tile, values, offsets, run.count, start, sums + run.row * kListTokens);
+      const Run later = chunk.runs[(i + kRunsAhead) % kChunkRows];
+      if (kFetchesRows) prefetch_row<V>(first_row + later.row * kListTokens);
+      float* const row = first_row + run.row * kListTokens;
+      const float bias = First && s.bias ? s.bias[top + run.row] : 0;
+      Floats sums[V];
+      WB_UNROLL
+      for (int v = 0; v < V; v++) sums[v] = First ? splat(bias) : load(row + v * kLanes);
+      add_list(sums, tile, values, offsets, run.count);
+      WB_UNROLL
+      for (int v = 0; v < V; v++) store(row + v * kLanes, sums[v]);
       values += run.count, offsets += run.count;
     }
     if (s.writer) s.writer->advance(top + rows);
@@ -49,9 +78,12 @@ void sweep_lists(const Lists& lists, const Sweep& s) {
 }  // namespace
 
 void multiply_lists(const Packed& packed, const Sweep& sweep) {
-  with_vectors_for(sweep.tokens, [&](auto vectors) {
-    constexpr int V = decltype(vectors)::value;
-    (sweep.block ? sweep_lists<V, false> : sweep_lists<V, true>)(Lists(packed), sweep);
+  with_pairing(packed.paired, [&](auto paired) {
+    const Lists<paired> lists(packed);
+    with_vectors_for<kListVectors>(sweep.tokens, [&](auto vectors) {
+      constexpr int V = decltype(vectors)::value;
+      sweep.block ? sweep_lists<V, false>(lists, sweep) : sweep_lists<V, true>(lists, sweep);
+    });
   });
 }
 

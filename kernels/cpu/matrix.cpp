@@ -22,7 +22,8 @@ struct Input {
 
   class Reader : public wb::Reader {
    public:
-    Reader(const Input& x, int width) : x_(x), width_(width) {}
+    Reader(const Input& x, int width, bool paired)
+        : x_(x), cells_(cells_for(width, paired)), paired_(paired) {}
 
     void move_to(Span tokens, Span next) override { tokens_ = tokens, next_ = next; }
 
@@ -30,7 +31,12 @@ struct Input {
       return with_type(x_.type, [&](auto number) {
         const auto* values = static_cast<const decltype(number)*>(x_.values);
         const auto* corner = values + tokens_.first * x_.stride + columns.first;
-        transpose(corner, x_.stride, tile, width_, tokens_.size, columns.size);
+        if (kHasPairs && paired_) {
+          transpose_paired(reinterpret_cast<const Bf16*>(corner), x_.stride, tile, cells_,
+                           tokens_.size, columns.size);
+        } else {
+          transpose(corner, x_.stride, tile, cells_, tokens_.size, columns.size);
+        }
         if (columns.first + columns.size < x_.columns) {
           return Upcoming(corner + columns.size, x_.stride, tokens_.size, columns.size);
         }
@@ -40,7 +46,8 @@ struct Input {
 
    private:
     const Input& x_;
-    const int width_;
+    const int cells_;
+    const bool paired_;
     Span tokens_, next_;
   };
 };
@@ -128,6 +135,8 @@ void ask_for_large_pages([[maybe_unused]] void* y, [[maybe_unused]] int64_t byte
 
 const char* wb_instruction_set(void) { return wb::kInstructionSet; }
 
+int wb_has_bf16_products(void) { return wb::kHasPairs; }
+
 int64_t wb_thread_bytes(void) { return sizeof(wb::Scratch); }
 
 int wb_product(const void* x, int type, int64_t tokens, int64_t x_stride, const void* packed,
@@ -154,8 +163,10 @@ int wb_weight_gradient(const void* dy, int64_t dy_stride, const void* x, int64_t
                        int64_t tokens, int64_t rows, int64_t columns, const uint8_t* mask,
                        float* gradient, float* bias_gradient, int threads) {
   using namespace wb;
-  return WeightGradient(tokens, rows, columns, mask, gradient, bias_gradient, threads)
-      .compute(Input{dy, type, rows, dy_stride}, Input{x, type, columns, x_stride});
+  return unless_out_of_memory([&] {
+    return weight_gradient(Input{dy, type, rows, dy_stride}, Input{x, type, columns, x_stride},
+                           {tokens, rows, columns, mask, gradient, bias_gradient}, threads);
+  });
 }
 
 void wb_transpose(const float* from, float* to, int64_t matrices, int64_t rows, int64_t columns,

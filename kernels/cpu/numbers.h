@@ -1,4 +1,4 @@
-// fp16 and bf16, converted as they are loaded and stored. All arithmetic is in fp32.
+// fp16 and bf16, converted to fp32 as they are loaded, and back as they are stored.
 #pragma once
 
 #include "api.h"
@@ -56,10 +56,22 @@ WB_INLINE Floats load_floats(const Fp16* from) {
 
 WB_INLINE void store_floats(float* to, Floats v) { store(to, v); }
 
-// Both round to the nearest, and in a tie to the even one.
+// Of a float, or a vector of them. All rounding is to the nearest, and in a tie to the even one.
+template <class Number>
+WB_INLINE Number to_nearest_bf16(Number v) {
+  using Bits = std::conditional_t<std::is_same_v<Number, float>, uint32_t, Words>;
+  const Bits bits = load<Bits>(&v), rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+  const Bits result = v != v ? Bits{} + 0x7fc00000 : rounded;
+  return load<Number>(&result);
+}
+
 WB_INLINE void store_floats(Bf16* to, Floats v) {
-  const Words bits = (Words)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  store_words(to, v != v ? Words{} + 0x7fc0 : rounded);
+#if defined(__AVX512BF16__)
+  // The instruction takes a subnormal number for zero, so those go the long way.
+  constexpr int kSubnormal = 0x20;
+  if (!_mm512_fpclass_ps_mask(v, kSubnormal)) return store(to, _mm512_cvtneps_pbh(v));
+#endif
+  store_words(to, (Words)to_nearest_bf16(v) >> 16);
 }
 
 WB_INLINE void store_floats(Fp16* to, Floats v) {

@@ -1,93 +1,114 @@
-// Packs a weight, or a mask, into the layout of lists.h.
+// Packs a weight into the layout of lists.h.
 #include "bits.h"
 #include "lists.h"
 
 namespace wb {
 namespace {
 
-using Bits = uint32_t[kChunkRows][kWords];
-using Stage = float[kChunkRows * kListColumns];
+using Bits = uint32_t[kChunkRows][kWideColumns / kWordBits];
+using Stage = float[kChunkRows * kWideColumns];
 
-// A chunk's entries, in the weight itself if they lie there as whole rows, and else in `stage`.
+// A chunk's entries, in the weight itself if they lie there as whole words, and else in `stage`.
 struct Values {
   const float* first;
   int64_t stride;
 
   Values(const Weight& w, Span rows, Span columns, Stage& stage)
       : first(w.at(rows.first, columns.first)), stride(w.row_stride) {
-    if (w.lies_in_rows() && columns.size == kListColumns) return;
-    if (columns.size < kListColumns) std::fill_n(stage, rows.size * kListColumns, 0.0f);
-    w.copy(rows, columns, stage, kListColumns);
-    first = stage, stride = kListColumns;
+    if (w.lies_in_rows() && columns.size % kWordBits == 0) return;
+    first = stage, stride = ceil_div(columns.size, kWordBits) * kWordBits;
+    if (columns.size < stride) std::fill_n(stage, rows.size * stride, 0.0f);
+    w.copy(rows, columns, stage, stride);
   }
 };
 
 // Called for each row of a chunk, to fetch as much of the next one.
 WB_INLINE void prefetch_next(const Weight& w, Span rows, Span columns, int row) {
-  const int64_t next = columns.first + kListColumns;
+  const int64_t next = columns.first + columns.size;
   if (w.column_stride == 1) {
-    prefetch_to_l2<kListColumns / kLineFloats>(w.at(rows.first + row, next));
+    for (int column = 0; column < columns.size; column += kWordBits) {
+      prefetch_to_l2<kWordBits / kLineFloats>(w.at(rows.first + row, next + column));
+    }
   } else {
-    for (int column = row; column < kListColumns; column += kChunkRows) {
+    for (int column = row; column < columns.size; column += kChunkRows) {
       prefetch_to_l2<kChunkRows / kLineFloats>(w.at(rows.first, next + column));
     }
   }
 }
 
-WB_INLINE void read_bits(const float* row, uint32_t* words) {
-  WB_UNROLL
-  for (int word = 0; word < kWords; word++) {
+// Returns how many it has set.
+WB_INLINE int read_bits(const float* row, int words, uint32_t* to) {
+  int count = 0;
+  for (int word = 0; word < words; word++) {
     uint32_t bits = 0;
     WB_UNROLL
     for (int i = 0; i < kWordBits; i += kLanes) {
       bits |= nonzero_lanes(load(row + word * kWordBits + i)) << i;
     }
-    words[word] = bits;
+    to[word] = bits, count += __builtin_popcount(bits);
   }
+  return count;
 }
 
 // A counting sort, by the length of each row's list.
-void order_runs(const Bits& bits, int rows, Chunk& chunk) {
-  uint8_t count[kChunkRows], place[kListColumns + 2] = {};
+void order_runs(const uint16_t* lengths, int rows, Chunk& chunk) {
+  uint8_t place[kWideColumns + 2] = {};
   int longest = 0;
   chunk = {chunk.first};
   for (int r = 0; r < rows; r++) {
-    int length = 0;
-    WB_UNROLL
-    for (int word = 0; word < kWords; word++) length += __builtin_popcount(bits[r][word]);
-    count[r] = length, place[length + 1]++;
-    chunk.entries += length, longest = std::max(longest, length);
+    place[lengths[r] + 1]++;
+    chunk.entries += lengths[r], longest = std::max<int>(longest, lengths[r]);
   }
   for (int length = 1; length <= longest; length++) place[length] += place[length - 1];
-  for (int r = 0; r < rows; r++) chunk.runs[place[count[r]]++] = {uint8_t(r), count[r]};
+  for (int r = 0; r < rows; r++) chunk.runs[place[lengths[r]]++] = {uint16_t(r), lengths[r]};
 }
 
-// value(row, column) is that entry of the chunk.
-template <class Value>
-WB_INLINE void write_chunk(const Bits& bits, int rows, const Lists& lists, Chunk& chunk,
-                           Value value) {
-  order_runs(bits, rows, chunk);
-  float* values = lists.values + chunk.first;
+template <bool Paired>
+void pack_chunk(const Weight& weight, Span rows, Span columns, const Packed& packed, Chunk& chunk) {
+  constexpr int kUnit = cells_for(kListTokens, Paired) / kOffsetCells;
+  const int words = ceil_div(columns.size, kWordBits);
+  alignas(kLineBytes) Stage stage;
+  const Values given(weight, rows, columns, stage);
+  Bits bits;
+  uint16_t lengths[kChunkRows];
+  for (int r = 0; r < rows.size; r++) {
+    prefetch_next(weight, rows, columns, r);
+    const int count = read_bits(given.first + r * given.stride, words, bits[r]);
+    lengths[r] = count + (Paired ? count % 2 : 0);
+  }
+  order_runs(lengths, rows.size, chunk);
+
+  const Lists<Paired> lists(packed);
+  auto* values = lists.values + chunk.first;
   uint16_t* offsets = lists.offsets + chunk.first;
-  for (int i = 0; i < rows; i++) {
+  for (int i = 0; i < rows.size; i++) {
     const Run run = chunk.runs[i];
-    uint16_t columns[kListColumns + kWordBits];
+    const float* row = given.first + run.row * given.stride;
+    uint16_t kept[kWideColumns + kWordBits];
     int size = 0;
-    WB_UNROLL
-    for (int word = 0; word < kWords; word++) {
-      size = append_bits(columns, size, bits[run.row][word], word * kWordBits);
+    for (int word = 0; word < words; word++) {
+      size = append_bits(kept, size, bits[run.row][word], word * kWordBits);
     }
-    for (int j = 0; j < run.count; j++) {
+    for (int j = 0; j < size; j++) {
       asm("" : "+r"(j));  // lists are too short to gain from a vectorised loop
-      *values++ = value(run.row, columns[j]);
-      *offsets++ = columns[j] * kListColumnUnits;
+      const float value = weight.rounds() ? to_nearest_bf16(row[kept[j]]) : row[kept[j]];
+      if constexpr (Paired) {
+        values[j].bits = load<uint32_t>(&value) >> 16;
+      } else {
+        values[j] = value;
+      }
+      offsets[j] = kept[j] * kUnit;
     }
+    if (size < run.count) values[size] = {}, offsets[size] = packed.block_columns * kUnit;
+    values += run.count, offsets += run.count;
   }
 }
 
-// One thread packs a band of rows from end to end, by work(rows, columns, chunk).
-template <class Work>
-void pack_chunks(const Packed& packed, const Lists& lists, int threads, Work work) {
+}  // namespace
+
+// One thread packs a band of rows from end to end.
+void pack_lists(const Weight& weight, Packed& packed, int threads) {
+  const Lists<false> lists(packed);
 #pragma omp parallel for schedule(static) num_threads(threads) if (lists.bands > 1)
   for (int64_t band = 0; band < lists.bands; band++) {
     const Span rows{band * kChunkRows, extent(band * kChunkRows, kChunkRows, packed.rows)};
@@ -95,38 +116,12 @@ void pack_chunks(const Packed& packed, const Lists& lists, int threads, Work wor
     for (int64_t block = 0; block < lists.blocks; block++) {
       Chunk& chunk = lists.chunks[lists.chunk_index(rows.first, block)];
       chunk.first = first;
-      work(rows, packed.columns_of(block), chunk);
+      with_pairing(packed.paired, [&](auto paired) {
+        pack_chunk<paired>(weight, rows, packed.columns_of(block), packed, chunk);
+      });
       first += chunk.entries;
     }
   }
-}
-
-}  // namespace
-
-void pack_lists(const Weight& weight, Packed& packed, int threads) {
-  const Lists lists(packed);
-  pack_chunks(packed, lists, threads, [&](Span rows, Span columns, Chunk& chunk) {
-    alignas(kLineBytes) Stage stage;
-    const Values values(weight, rows, columns, stage);
-    Bits bits;
-    for (int r = 0; r < rows.size; r++) {
-      prefetch_next(weight, rows, columns, r);
-      read_bits(values.first + r * values.stride, bits[r]);
-    }
-    write_chunk(bits, rows.size, lists, chunk,
-                [=](int row, int column) { return values.first[row * values.stride + column]; });
-  });
-}
-
-void pack_lists(const uint8_t* mask, Packed& packed, int threads) {
-  const Lists lists(packed);
-  pack_chunks(packed, lists, threads, [&](Span rows, Span columns, Chunk& chunk) {
-    Bits bits;
-    for (int r = 0; r < rows.size; r++) {
-      read_bits(mask + (rows.first + r) * packed.columns + columns.first, columns.size, bits[r]);
-    }
-    write_chunk(bits, rows.size, lists, chunk, [](int, int) { return 0.0f; });
-  });
 }
 
 }  // namespace wb

@@ -13,6 +13,10 @@ struct Weight {
   const void* values;
   int type;
   int64_t rows, columns, row_stride, column_stride;  // one of the strides is 1
+  int product_type;                                  // of what it will multiply
+
+  // Whether packing rounds it, as a cast to bf16 would.
+  bool rounds() const { return product_type == WB_BF16 && type != WB_BF16; }
 
   // To be read only if the type is fp32. Any may be prefetched.
   const float* at(int64_t row, int64_t column) const {
@@ -31,6 +35,7 @@ struct Packed {
   int64_t rows, columns;
   Format format;
   int block_columns;  // the columns are multiplied this many at a time
+  bool paired;        // for tiles of that kind: see pairs.h
   double cost;        // as in Costs
 
   int64_t blocks() const { return ceil_div(columns, block_columns); }

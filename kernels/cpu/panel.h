@@ -45,6 +45,7 @@ struct Upcoming {
   }
 };
 
+// Each kind is made from its operand, the tokens of a panel, and whether its tiles are paired.
 class Reader {
  public:
   // `next` is a guess, good enough for prefetching.
@@ -65,7 +66,7 @@ struct Sweep {
   int64_t block;
   Span rows;
   int tokens;
-  const float* tile;
+  const float* tile;  // a product's has one more column, after a whole block's, which is all zeros
   float* sums;
   const float* bias;  // of the band, or null. The first block starts from it, and not from `sums`
   Upcoming upcoming;

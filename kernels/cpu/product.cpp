@@ -36,7 +36,8 @@ Span Plan::rows(int64_t task) const {
 void multiply_task(const Packed& packed, Span rows, int tokens, const float* bias, Reader& reader,
                    Writer& writer, Scratch& scratch) {
   const bool lists = packed.format == Format::kLists;
-  if (!lists) std::fill_n(scratch.tile + kBlockColumns * kPanelTokens, kPanelTokens, 0.0f);
+  const int cells = cells_for(lists ? kListTokens : kPanelTokens, packed.paired);
+  std::fill_n(scratch.tile + packed.block_columns * cells, cells, 0.0f);
   Sweep sweep{0, rows, tokens, scratch.tile, scratch.sums, bias ? bias + rows.first : nullptr};
   for (const int64_t blocks = packed.blocks(); sweep.block < blocks; sweep.block++) {
     sweep.upcoming = reader.fill(packed.columns_of(sweep.block), scratch.tile);

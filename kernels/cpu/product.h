@@ -2,23 +2,24 @@
 #pragma once
 
 #include "lists.h"
+#include "sampled.h"
 #include "strips.h"
 #include "tasks.h"
 
 namespace wb {
 
 constexpr int kListBandRows = 768;
-constexpr int kMostTokens = std::max(kPanelTokens, kListTokens);
+// The longest panel is the weight gradient's.
+constexpr int kMostTokens = std::max(kPanelTokens, (1 + kHasPairs) * kLongVectors * kLanes);
 
 // What a thread works in. Strips, lists and gradients lay it out in their own ways.
 struct Scratch {
-  alignas(kLineBytes) float tile[std::max((kBlockColumns + 1) * kPanelTokens,
-                                          kListColumns* kListTokens)];
+  alignas(kLineBytes) float tile[(kWideColumns + 1) * kListTokens];
   alignas(kLineBytes) float sums[std::max(kBandRows * kPanelTokens,
                                           (kListBandRows + kLineFloats) *
                                               kListTokens)];  // a dense tile reads past the band
-  alignas(kLineBytes) float staged[kListColumns * kListTokens];
 };
+static_assert((kBlockColumns + 1) * kPanelTokens * sizeof(float) <= sizeof(Scratch::tile));
 
 // Cuts the output into tasks of nearly equal size, enough of them for every thread.
 class Plan {
@@ -45,7 +46,7 @@ int multiply(const In& x, int64_t tokens, const Packed& packed, const float* bia
   const Plan plan(packed, tokens, threads);
   return run_tasks<Scratch>(plan.size(), threads, [&](int64_t task, Scratch& scratch) {
     const Span panel = plan.tokens(task), rows = plan.rows(task);
-    typename In::Reader reader(x, plan.panel_width());
+    typename In::Reader reader(x, plan.panel_width(), packed.paired);
     typename Out::Writer writer(y, panel, rows, scratch.sums, plan.panel_width());
     reader.move_to(panel, plan.tokens(task + threads));
     multiply_task(packed, rows, panel.size, bias, reader, writer, scratch);

@@ -184,7 +184,8 @@ WB_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, I...>) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, Pick::lane(I)...);
 #else
-  return __builtin_shuffle(a, b, Ints{Pick::lane(I)...});
+  using Lanes = decltype(a == b);
+  return __builtin_shuffle(a, b, Lanes{Pick::lane(I)...});
 #endif
 }
 

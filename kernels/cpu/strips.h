@@ -14,8 +14,11 @@
 //
 // Other masks fit too, at some cost. A column with one non-zero takes a zero as its partner, one
 // with three or four fills both sides of a matching, and a side left over is all zeros.
+//
+// For paired tiles, two matchings of a run make a Twin, and an odd one out gets zeros for its twin.
 #pragma once
 
+#include "bits.h"
 #include "packed.h"
 
 namespace wb {
@@ -29,32 +32,53 @@ struct Matching {
   float weight[kStripRows];
   uint16_t offsets[2];  // bytes from the start of the input tile to each side's column
 };
-constexpr uint32_t kColumnBytes = kPanelTokens * sizeof(float);
-static_assert(kBlockColumns * kColumnBytes <= UINT16_MAX);
+
+struct Twin {
+  Bf16 weight[kStripRows][2];
+  uint16_t offsets[2][2];  // [matching][side]
+};
+
+template <bool Paired>
+using Entry = std::conditional_t<Paired, Twin, Matching>;
+
+// A paired tile's columns are half as long, so more of them stay in L1.
+constexpr int most_block_columns(bool paired) {
+  return paired ? std::max(128, kBlockColumns) : kBlockColumns;
+}
+constexpr uint32_t column_bytes(bool paired) {
+  return cells_for(kPanelTokens, paired) * sizeof(float);
+}
+static_assert(most_block_columns(false) * column_bytes(false) <= UINT16_MAX);
+static_assert(most_block_columns(true) * column_bytes(true) <= UINT16_MAX);
+
+// The columns that feed three or four of a strip's rows, from each row's bits.
+WB_INLINE uint32_t crowded_columns(const uint32_t* row) {
+  return (row[0] & row[1] & (row[2] | row[3])) | (row[2] & row[3] & (row[0] | row[1]));
+}
 
 struct Strip {
-  int64_t first;  // index of its first matching
+  int64_t first;  // index of its first entry
   uint16_t count[kPairings];
 };
 
-// Every Strip, block by block, then room for one matching for each of their columns.
+// Every Strip, block by block, then room for the most entries that each can have.
 struct StripLayout {
-  int64_t strips, blocks;
+  int64_t strips, blocks, room, entry_bytes;
 
   explicit StripLayout(const Packed& packed)
-      : strips(ceil_div(packed.rows, kStripRows)), blocks(packed.blocks()) {}
+      : strips(ceil_div(packed.rows, kStripRows)),
+        blocks(packed.blocks()),
+        room(packed.paired ? (packed.block_columns + kPairings) / 2 : packed.block_columns),
+        entry_bytes(packed.paired ? sizeof(Twin) : sizeof(Matching)) {}
 
   int64_t strip_index(int64_t block, int64_t row) const {
     return block * strips + row / kStripRows;
   }
-  int64_t matchings_offset() const { return strips * blocks * sizeof(Strip); }
-  int64_t bytes() const {
-    return matchings_offset() + strips * blocks * kBlockColumns * sizeof(Matching);
-  }
+  int64_t entries_offset() const { return strips * blocks * sizeof(Strip); }
+  int64_t bytes() const { return entries_offset() + strips * blocks * room * entry_bytes; }
 };
 
 void pack_strips(const Weight& weight, Packed& packed, int threads);
-// The tile has one more column, at kBlockColumns, which is all zeros.
 void multiply_strips(const Packed& packed, const Sweep& sweep);
 
 }  // namespace wb

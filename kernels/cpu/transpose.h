@@ -1,7 +1,7 @@
 // Transposes rectangles of numbers, converting them on the way.
 #pragma once
 
-#include "numbers.h"
+#include "pairs.h"
 
 namespace wb {
 
@@ -17,6 +17,12 @@ WB_INLINE void swap_squares(Floats* v) {
   }
 }
 
+WB_INLINE void transpose_vectors(Floats* v) {
+  WB_UNROLL
+  for (int i = 0; i < kLanes; i += 4) transpose_quads(v + i);
+  swap_squares<4>(v);
+}
+
 // v[i] becomes column i of a square.
 template <class From>
 WB_INLINE void load_transposed(const From* from, int64_t stride, Floats* v) {
@@ -30,9 +36,11 @@ WB_INLINE void load_transposed(const From* from, int64_t stride, Floats* v) {
       v[i] = load_floats(from + i * stride);
     }
   }
-  WB_UNROLL
-  for (int i = 0; i < kLanes; i += 4) transpose_quads(v + i);
-  if constexpr (!kByHalves) swap_squares<4>(v);
+  if constexpr (kByHalves) {
+    transpose_quads(v), transpose_quads(v + 4);
+  } else {
+    transpose_vectors(v);
+  }
 }
 
 template <class From, class To>
@@ -72,6 +80,44 @@ void transpose(const From* from, int64_t from_stride, To* to, int64_t to_stride,
   for (int r = whole_columns == columns ? whole_rows : 0; r < rows; r++) {
     for (int c = r < whole_rows ? whole_columns : 0; c < columns; c++) {
       convert(from[r * from_stride + c], to[c * to_stride + r]);
+    }
+  }
+}
+
+// A square of 2 * kLanes tokens and columns. Each cell that it moves holds two columns.
+WB_INLINE void transpose_paired_square(const Bf16* from, int64_t stride, float* tile, int cells) {
+  Floats v[2][kLanes];
+  WB_UNROLL
+  for (int half = 0; half < 2; half++) {
+    WB_UNROLL
+    for (int i = 0; i < kLanes; i++) v[half][i] = load(from + (half * kLanes + i) * stride);
+    transpose_vectors(v[half]);
+  }
+  WB_UNROLL
+  for (int i = 0; i < kLanes; i++) {
+    store(tile + 2 * i * cells, narrow<0>(v[0][i], v[1][i]));
+    store(tile + (2 * i + 1) * cells, narrow<1>(v[0][i], v[1][i]));
+  }
+}
+
+// From [token][column] into a paired tile, whose last vector is filled up with zeros.
+inline void transpose_paired(const Bf16* from, int64_t stride, float* tile, int cells, int tokens,
+                             int columns) {
+  constexpr int kSide = 2 * kLanes;
+  for (int t = 0; t < tokens; t += kSide) {
+    for (int c = 0; c < columns; c += kSide) {
+      const Bf16* corner = from + t * stride + c;
+      float* to = tile + c * cells + t / 2;
+      const int height = extent(t, kSide, tokens), width = extent(c, kSide, columns);
+      if (height == kSide && width == kSide) {
+        transpose_paired_square(corner, stride, to, cells);
+        continue;
+      }
+      Bf16 ragged[kSide][kSide] = {};
+      float turned[kSide][kLanes];
+      for (int i = 0; i < height; i++) std::copy_n(corner + i * stride, width, ragged[i]);
+      transpose_paired_square(ragged[0], kSide, turned[0], kLanes);
+      for (int i = 0; i < width; i++) store(to + i * cells, load(turned[i]));
     }
   }
 }

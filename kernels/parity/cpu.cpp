@@ -14,14 +14,14 @@ Floats product(const Problem& p, bool back, const Floats& x, const Floats& weigh
   if (p.linear) {
     const int64_t rows = back ? p.inputs : p.outputs, columns = back ? p.outputs : p.inputs;
     std::vector<char> packed(wb_packed_bytes(rows, columns));
-    wb_pack(weight.data(), WB_FP32, rows, columns, back ? 1 : columns, back ? rows : 1,
+    wb_pack(weight.data(), WB_FP32, rows, columns, back ? 1 : columns, back ? rows : 1, WB_FP32,
             packed.data(), kThreads);
     failed = wb_product(x.data(), WB_FP32, p.batch, columns, packed.data(), shift, y.data(), false,
                         kThreads);
   } else {
     std::vector<char> packed(wb_convolution_packed_bytes(&p, back));
     const auto convolve = back ? wb_convolve_back : wb_convolve;
-    failed = wb_pack_convolution(&p, back, weight.data(), packed.data(), kThreads) ||
+    failed = wb_pack_convolution(&p, back, weight.data(), WB_FP32, packed.data(), kThreads) ||
              convolve(&p, x.data(), packed.data(), shift, y.data(), kThreads);
   }
   require(!failed, "out of memory");

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import workbench as wb
 from tests.oracles import train
 from workbench import backends
 from workbench.backends import timings
+from workbench.nn import _prepare
 
 X = torch.ones(256, 128)
 
@@ -20,7 +23,7 @@ def clock(monkeypatch, tmp_path):
     """Each timing runs both sides once, and is said to find `clock.gain`."""
 
     class Clock:
-        gain, timings = 2.0, 0
+        gain, noisy, timings = 2.0, False, 0
 
         def forget(self):
             """As in a new process."""
@@ -30,7 +33,7 @@ def clock(monkeypatch, tmp_path):
     def measure(stock, ours):
         stock(), ours()
         own.timings += 1
-        return own.gain
+        return timings.Race(own.gain, own.noisy)
 
     own = Clock()
     own.forget()
@@ -82,11 +85,45 @@ def test_a_result_is_remembered_on_disk_unless_it_is_damaged(clock, tmp_path):
     layer(X)
     assert clock.timings == 1 and placed(sparsifier)[0] == "cpu"
     (file,) = tmp_path.glob("library.timings/*.json")
-    assert json.loads(file.read_text())["format"] == 1
+    assert json.loads(file.read_text())["format"] == 2
     file.write_text("{")
     clock.forget()
     sparse()[0](X)
     assert clock.timings == 2
+
+
+def test_a_noisy_race_holds_only_until_a_quiet_one(clock):
+    def in_a_new_process(gain, noisy):
+        clock.forget()
+        clock.gain, clock.noisy = gain, noisy
+        layer, _, sparsifier = sparse()
+        layer(X)
+        return placed(sparsifier)[0], placed(sparsifier)[1].partition("cpu ")[2], clock.timings
+
+    assert in_a_new_process(0.5, True) == ("masked", "0.50x on a busy machine", 1)
+    assert in_a_new_process(3.0, True) == ("masked", "0.50x on a busy machine", 2)
+    assert in_a_new_process(2.0, False) == ("cpu", "2.00x", 3)
+    assert in_a_new_process(0.5, True) == ("cpu", "2.00x", 3)
+
+
+def test_a_process_that_lives_long_times_a_noisy_race_again(clock, monkeypatch):
+    clock.noisy = True
+    sparse()[0](X), sparse()[0](X)
+    assert clock.timings == 1
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 60)
+    monkeypatch.setattr(timings, "time", later)
+    sparse()[0](X)
+    assert clock.timings == 2
+
+
+@pytest.mark.parametrize(("gain", "blamed"), [(0.5, True), (2.0, False)])
+def test_it_says_when_it_has_lost_to_matrix_units(clock, monkeypatch, gain, blamed):
+    monkeypatch.setattr(_prepare, "has_matrix_units", lambda dtype: dtype == torch.bfloat16)
+    layer, _, sparsifier = sparse()
+    clock.gain = gain
+    with torch.autocast("cpu"):
+        layer(X).sum().backward()
+    assert placed(sparsifier)[1].endswith("matrix units (AMX)") == blamed
 
 
 def test_it_decides_again_as_the_sparsity_rises(clock):
@@ -153,9 +190,34 @@ def test_what_cannot_gain_is_never_timed(clock):
     ]
 
 
+def race(monkeypatch, *heats, share=1.0):
+    """Each heat is the two sides' times, and this thread has `share` of its core."""
+    heats, now = list(heats), [0]
+
+    def interleave(*_):
+        now[0] += 1
+        return heats.pop(0)
+
+    clocks = SimpleNamespace(perf_counter=lambda: now[0], thread_time=lambda: share * now[0])
+    monkeypatch.setattr(timings, "interleave", interleave)
+    monkeypatch.setattr(timings, "time", clocks)
+    result = timings.measure(None, None)
+    assert not heats
+    return result
+
+
 def test_a_gain_is_the_ratio_of_the_best_times(monkeypatch):
-    monkeypatch.setattr(timings, "interleave", lambda *_: [[0.9, 0.3], [0.0999, 0.5]])
-    assert timings.measure(None, None) == 3
-    heats = iter([[[1.0], [0.9999]], [[1.5], [0.4999]]])  # the first is too close to call
-    monkeypatch.setattr(timings, "interleave", lambda *_: next(heats))
-    assert timings.measure(None, None) == 2
+    assert race(monkeypatch, [[0.33, 0.3], [0.0999, 0.11]]) == (3, False)
+    close = [[1.0], [0.9999]]
+    assert race(monkeypatch, close, [[1.5], [0.4999]]) == (2, False)
+
+
+def test_a_race_goes_on_while_it_is_noisy(monkeypatch):
+    even, uneven = [[0.3], [0.0999]], [[0.3, 0.3, 0.3], [0.5999, 0.9, 0.9]]
+    assert race(monkeypatch, uneven, even) == (3, False)
+    assert race(monkeypatch, uneven, uneven, uneven) == (0.5, True)
+    assert race(monkeypatch, even, even, even, share=0.5) == (3, True)
+
+
+def test_a_thread_that_waits_makes_a_race_noisy():
+    assert timings.measure(lambda: time.sleep(0.002), lambda: time.sleep(0.002)).noisy

@@ -69,7 +69,7 @@ def test_a_wrong_back_end_is_caught_and_the_element_named(install, wrong, tensor
 
 def test_a_back_end_that_keeps_a_stale_weight_is_caught_after_the_steps(install):
     class Stale(CpuConvolver):
-        def pack(self, p, weight, back):
+        def pack(self, p, weight, back, brief=False):
             return vars(self).setdefault(f"packed {back}", super().pack(p, weight, back))
 
     install(Stale(backends.load_cpu().kernels))

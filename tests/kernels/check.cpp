@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -14,7 +15,7 @@ namespace {
 
 using Floats = std::vector<float>;
 using Mask = std::vector<uint8_t>;
-constexpr int kThreads = 2;
+constexpr int kThreads = 2, kMostTiles = 6;
 std::mt19937 generator;
 
 struct Size {
@@ -54,12 +55,48 @@ Mask greedy(const Floats& weight, Size s, bool transposable, bool by_sign) {
   return mask;
 }
 
+using Halves = std::vector<uint16_t>;
+
+// To the nearest, and in a tie to the even one.
+Halves in_bf16(const Floats& values) {
+  Halves halves;
+  for (const float value : values) {
+    int exponent;
+    const float fraction = std::frexp(value, &exponent);
+    const float rounded = std::ldexp(std::nearbyint(256 * fraction), exponent - 8);
+    uint32_t bits;
+    std::memcpy(&bits, &rounded, sizeof(bits));
+    halves.push_back(bits >> 16);
+  }
+  return halves;
+}
+
+// The weight is given in bf16, and in fp32 with digits that packing must round away.
+void check_bf16_product(const Floats& weight, const Floats& x, const Floats& bias,
+                        const Floats& expected, Size s, int row_stride, int column_stride) {
+  const Halves narrow = in_bf16(weight), by_rows = in_bf16(x);
+  const Halves by_columns = in_bf16(transposed(x, s.tokens));
+  Floats finer = weight;
+  for (float& value : finer) value *= 1 - 0x1p-10f;
+  std::vector<char> packed(wb_packed_bytes(s.rows, s.columns));
+  Halves y(expected.size());
+  for (const bool wide : {false, true}) {
+    const void* given = wide ? static_cast<const void*>(finer.data()) : narrow.data();
+    int status = wb_pack(given, wide ? WB_FP32 : WB_BF16, s.rows, s.columns, row_stride,
+                         column_stride, WB_BF16, packed.data(), kThreads);
+    status |= wb_product(wide ? by_rows.data() : by_columns.data(), WB_BF16, s.tokens,
+                         wide ? s.columns : WB_TRANSPOSED, packed.data(), bias.data(), y.data(),
+                         false, kThreads);
+    require(status == 0 && y == in_bf16(expected), "the bf16 product", s);
+  }
+}
+
 void check_product(const Floats& weight, Size s, int row_stride, int column_stride) {
   const Floats x = integers(s.tokens * s.columns), bias = integers(s.rows);
   std::vector<char> packed(wb_packed_bytes(s.rows, s.columns));
   Floats y(s.tokens * s.rows), expected(y.size());
-  wb_pack(weight.data(), WB_FP32, s.rows, s.columns, row_stride, column_stride, packed.data(),
-          kThreads);
+  wb_pack(weight.data(), WB_FP32, s.rows, s.columns, row_stride, column_stride, WB_FP32,
+          packed.data(), kThreads);
   int status = wb_product(x.data(), WB_FP32, s.tokens, s.columns, packed.data(), bias.data(),
                           y.data(), false, kThreads);
   for (int t = 0; t < s.tokens; t++) {
@@ -72,6 +109,7 @@ void check_product(const Floats& weight, Size s, int row_stride, int column_stri
     }
   }
   require(status == 0 && y == expected, "the product", s);
+  check_bf16_product(weight, x, bias, expected, s, row_stride, column_stride);
 
   const Floats turned = transposed(x, s.tokens);
   status = wb_product(turned.data(), WB_FP32, s.tokens, WB_TRANSPOSED, packed.data(), bias.data(),
@@ -85,6 +123,61 @@ void check_product(const Floats& weight, Size s, int row_stride, int column_stri
   Floats first(s.rows);
   status = wb_vector_product(x.data(), WB_FP32, once.data(), bias.data(), first.data(), kThreads);
   require(status == 0 && std::equal(first.begin(), first.end(), expected.begin()), "one token", s);
+}
+
+// Inside a mask that keeps one entry in `every`, or with 0 whole; on each tile, in both types.
+void check_gradient(Size s, int every) {
+  const Floats dy = integers(s.tokens * s.rows), x = integers(s.tokens * s.columns);
+  const Halves narrow_dy = in_bf16(dy), narrow_x = in_bf16(x);
+  Mask mask(s.rows * s.columns);
+  Floats expected(mask.size()), sums(s.rows);
+  for (size_t i = 0; i < mask.size(); i++) {
+    mask[i] = !every || generator() % every == 0;
+    for (int t = 0; mask[i] && t < s.tokens; t++) {
+      expected[i] += dy[t * s.rows + i / s.columns] * x[t * s.columns + i % s.columns];
+    }
+  }
+  for (size_t i = 0; i < dy.size(); i++) sums[i % s.rows] += dy[i];
+  for (int tile = 0; tile < (every ? kMostTiles : 1); tile++) {
+    wb_force_tile(tile);
+    for (const bool wide : {false, true}) {
+      Floats gradient(mask.size(), NAN), bias_gradient(s.rows, NAN);
+      const int status = wb_weight_gradient(
+          wide ? static_cast<const void*>(dy.data()) : narrow_dy.data(), s.rows,
+          wide ? static_cast<const void*>(x.data()) : narrow_x.data(), s.columns,
+          wide ? WB_FP32 : WB_BF16, s.tokens, s.rows, s.columns, every ? mask.data() : nullptr,
+          gradient.data(), bias_gradient.data(), kThreads);
+      require(!status && gradient == expected && bias_gradient == sums, "the weight gradient", s);
+    }
+  }
+  wb_force_tile(-1);
+}
+
+// A convolution with one axis, in bf16 against the same in fp32, which the parity program checks.
+void check_bf16_convolution(int every) {
+  const wb_axis none{1, 1, 1, 1, 1, 0};
+  wb_convolution wide{3, 2, 21, 10, {none, none, {150, 75, 3, 2, 1, 1}}, WB_FP32}, narrow = wide;
+  narrow.type = WB_BF16;
+  const Floats x = integers(3 * 42 * 150), dy = integers(3 * 20 * 75);
+  Floats weight = integers(20 * 21 * 3), gradient(weight), expected(weight);
+  Mask mask(weight.size());
+  for (size_t i = 0; i < mask.size(); i++) weight[i] *= mask[i] = generator() % every == 0;
+  for (const int back : {0, 1}) {
+    const auto convolve = back ? wb_convolve_back : wb_convolve;
+    std::vector<char> packed(wb_convolution_packed_bytes(&wide, back));
+    Floats exact((back ? x : dy).size());
+    Halves ours(exact.size());
+    wb_pack_convolution(&wide, back, weight.data(), WB_FP32, packed.data(), kThreads);
+    convolve(&wide, (back ? dy : x).data(), packed.data(), nullptr, exact.data(), kThreads);
+    wb_pack_convolution(&narrow, back, weight.data(), WB_FP32, packed.data(), kThreads);
+    convolve(&narrow, in_bf16(back ? dy : x).data(), packed.data(), nullptr, ours.data(), kThreads);
+    require(ours == in_bf16(exact), "the bf16 convolution", {back, every, 0});
+  }
+  const uint8_t* kept = every > 1 ? mask.data() : nullptr;
+  wb_convolution_weight_gradient(&wide, dy.data(), x.data(), kept, expected.data(), kThreads);
+  wb_convolution_weight_gradient(&narrow, in_bf16(dy).data(), in_bf16(x).data(), kept,
+                                 gradient.data(), kThreads);
+  require(gradient == expected, "the bf16 convolution's weight gradient", {0, every, 0});
 }
 
 void check_rule(Size s, bool transposable, bool by_sign) {
@@ -180,13 +273,16 @@ void check_rounding(int type) {
   };
   std::vector<uint16_t> x(count), y(3 * count);
   std::iota(x.begin(), x.end(), 0);
+  // bf16 dot products take a subnormal number for zero.
+  const double least = type == WB_BF16 && wb_has_bf16_products() ? 0x1p-126 : 0;
   const Floats weight = {1, 1.5, 1 + 0x1p-7};
   std::vector<char> packed(wb_packed_bytes(3, 1));
-  wb_pack(weight.data(), WB_FP32, 3, 1, 1, 1, packed.data(), kThreads);
+  wb_pack(weight.data(), WB_FP32, 3, 1, 1, 1, type, packed.data(), kThreads);
   wb_product(x.data(), type, count, WB_TRANSPOSED, packed.data(), nullptr, y.data(), true,
              kThreads);
   for (int i = 0; i < 3 * count; i++) {
-    const double exact = value(i % count) * weight[i / count], found = value(y[i]);
+    const double given = value(i % count), found = value(y[i]);
+    const double exact = std::fabs(given) < least ? 0 : given * weight[i / count];
     double rounded = exact;
     if (std::isfinite(exact) && exact != 0) {
       const double step = std::ldexp(1, std::max(std::ilogb(exact), 1 - bias) - digits);
@@ -242,17 +338,24 @@ int main() {
     check_product(integers(s.rows * s.columns), s, s.columns, 1);
     Floats sparse = integers(s.rows * s.columns);
     for (float& value : sparse) value *= generator() % 8 == 0;
-    check_product(sparse, s, s.columns, 1);
-    check_product(sparse, {s.tokens, s.columns, s.rows}, 1, s.columns);
+    for (const int tile : {0, 1, 2, -1}) {
+      wb_force_tile(tile);
+      check_product(sparse, s, s.columns, 1);
+      check_product(sparse, {s.tokens, s.columns, s.rows}, 1, s.columns);
+    }
     check_transpose(s);
     check_top(s.rows * s.columns);
     check_census(s, s.tokens % 2 ? 4 : 7);
   }
+  for (const Size s : {Size{1, 1, 1}, {401, 37, 70}, {33, 790, 19}, {130, 9, 850}}) {
+    for (const int every : {0, 1, 2, 20}) check_gradient(s, every);
+  }
+  for (const int every : {1, 2, 10}) check_bf16_convolution(every);
   check_rounding(WB_FP16);
   check_rounding(WB_BF16);
   check_mvue({23, 37, 1});
   check_census({1, 2, 4100}, 4);
   check_best({1, 7, 139}, 2, 4);
   check_best({1, 20, 22}, 2, 3);
-  std::printf("%s agrees\n", wb_instruction_set());
+  std::printf("%s%s agrees\n", wb_instruction_set(), wb_has_bf16_products() ? " with bf16" : "");
 }

@@ -14,18 +14,33 @@ from workbench.native.build import COMMON_FLAGS
 pytestmark = pytest.mark.toolchains
 
 SANITIZERS = ("-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+EMULATED = "-DWB_EMULATE_BF16"
 X86 = platform.machine() == "x86_64"
 BUILDS = {
     "generic": ("generic", "g++", "-march=x86-64"),
     "avx2": ("avx2", "g++", "-march=haswell"),
-    "avx2, sanitized": ("avx2", "g++", "-march=haswell", *SANITIZERS),
+    "avx2, sanitized": ("avx2 with bf16", "g++", "-march=haswell", EMULATED, *SANITIZERS),
     "avx2, clang": ("avx2", "clang++", "-march=haswell"),
     "skylake": ("avx512", "g++", "-march=skylake-avx512"),
-    "skylake, sanitized": ("avx512", "g++", "-march=skylake-avx512", *SANITIZERS),
+    "skylake, sanitized": (
+        "avx512 with bf16",
+        "g++",
+        "-march=skylake-avx512",
+        EMULATED,
+        *SANITIZERS,
+    ),
     "ice lake": ("avx512", "g++", "-march=icelake-server"),
-    "ice lake, clang": ("avx512", "clang++", "-march=icelake-server"),
+    "zen 4": ("avx512 with bf16", "g++", "-march=icelake-server", "-mavx512bf16"),
+    "zen 4, clang": ("avx512 with bf16", "clang++", "-march=icelake-server", "-mavx512bf16"),
+    "sapphire rapids": ("avx512", "g++", "-march=sapphirerapids"),
 }
-NEEDS = {"haswell": "avx2", "skylake-avx512": "avx512vl", "icelake-server": "avx512_vbmi2"}
+NEEDS = {
+    "-march=haswell": "avx2",
+    "-march=skylake-avx512": "avx512vl",
+    "-march=icelake-server": "avx512_vbmi2",
+    "-march=sapphirerapids": "amx_bf16",
+    "-mavx512bf16": "avx512_bf16",
+}
 
 
 def compile_and_check(name, compiler, *flags, emulator=(), runs=True):
@@ -45,17 +60,23 @@ def compile_and_check(name, compiler, *flags, emulator=(), runs=True):
 @pytest.mark.skipif(not X86, reason="needs an x86 compiler")
 @pytest.mark.parametrize("build", BUILDS)
 def test_x86(build):
-    name, compiler, target, *flags = BUILDS[build]
-    feature = NEEDS.get(target.removeprefix("-march="), "sse2")
-    runs = feature in Path("/proc/cpuinfo").read_text().split()
-    compile_and_check(name, compiler, target, *flags, runs=runs)
+    name, compiler, *flags = BUILDS[build]
+    compile_and_check(name, compiler, *flags, runs=has(*filter(None, map(NEEDS.get, flags))))
 
 
-def test_neon():
-    emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"] if X86 else []
-    compile_and_check("neon", "aarch64-linux-gnu-g++" if X86 else "g++", emulator=emulator)
+def has(*features):
+    return set(features) <= set(Path("/proc/cpuinfo").read_text().split())
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_neon(bf16):
+    emulator = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"] if X86 else []
+    compiler, runs = "aarch64-linux-gnu-g++" if X86 else "g++", X86 or not bf16 or has("bf16")
+    name, flags = ("neon with bf16", ["-march=armv8.2-a+bf16"]) if bf16 else ("neon", [])
+    compile_and_check(name, compiler, *flags, emulator=emulator, runs=runs)
 
 
 def test_sixteen_lanes_on_any_processor():
     """AVX-512's shapes and shuffles, in the compiler's portable vectors."""
-    compile_and_check("generic", "g++", "-DWB_PORTABLE_16_LANES", "-O1", "-Wno-psabi")
+    flags = "-DWB_PORTABLE_16_LANES", EMULATED, "-O1", "-Wno-psabi"
+    compile_and_check("generic with bf16", "g++", *flags)

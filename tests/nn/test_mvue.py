@@ -107,7 +107,8 @@ def test_under_autocast():
 
 def test_the_weight_gradient_is_a_sparse_product_over_the_tokens(monkeypatch):
     kernels, packed = backends.load_cpu().kernels, []
-    monkeypatch.setattr(kernels, "pack", lambda w, pack=kernels.pack: packed.append(w) or pack(w))
+    pack = kernels.pack
+    monkeypatch.setattr(kernels, "pack", lambda w, *rest: packed.append(w) or pack(w, *rest))
     model = nn.Linear(12, 8)
     train(model, with_mvue(model, backend="cpu"), 1, torch.randn(20, 12))
     assert packed[-1].shape == (8, 20) and wb.check_mask(packed[-1], "2:4")

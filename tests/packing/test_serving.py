@@ -20,14 +20,14 @@ LAYERS = {
 
 @pytest.fixture
 def packings(monkeypatch):
-    kernels, names = backends.load_cpu().kernels, []
-    call = kernels._call
+    library, names = backends.load_cpu().kernels._library, []
 
-    def record(name, *arguments):
-        names.extend([name] * ("pack" in name))
-        call(name, *arguments)
+    def recorded(name):
+        pack = getattr(library, name)
+        return lambda *arguments: names.append(name) or pack(*arguments)
 
-    monkeypatch.setattr(kernels, "_call", record)
+    for name in ("wb_pack", "wb_pack_vector", "wb_pack_convolution"):
+        monkeypatch.setattr(library, name, recorded(name))
     return names
 
 

@@ -37,6 +37,7 @@ class Convolver:
     name = "masked"
     takes_fp32 = True
     serves_again = True  # it holds nothing that is true of one call only
+    casts_weight = False  # it takes an fp32 weight with bf16 inputs, and gives an fp32 gradient
 
     def forward(self, p: Problem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not p.kernel:

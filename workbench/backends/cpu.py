@@ -1,4 +1,4 @@
-"""Our own vectorised kernels. They compute in fp32, and convert 16-bit numbers as they go."""
+"""Our own vectorised kernels. They sum in fp32, whatever the type of the numbers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,6 +25,7 @@ class CpuBackend(MaskedBackend):
 
     def __init__(self, kernels: CpuKernels) -> None:
         self.kernels, self.convolver = kernels, CpuConvolver(kernels)
+        self.autocast_convolver = CpuConvolver(kernels, casts_weight=True)
         self.timings = Timings(kernels.path)
 
     def objection(self, weight: Tensor) -> str | None:
@@ -128,12 +129,22 @@ class CpuBackend(MaskedBackend):
             ("rank", self.top(*ranked), MASKED.top(*ranked)),
             ("one token", one_token, x[:1].double() @ pruned.double().T),
             *self._convolution_trials(generator),
+            *self._bf16_trials(p, x.bfloat16(), dy.bfloat16(), pruned),
         ):
             if not torch.equal(ours.double(), expected.double()):
                 raise BackendError(
                     f"the compiled kernels failed their self-test ({part}). "
                     "Try another compiler in CXX, and unset WORKBENCH_CXXFLAGS."
                 )
+
+    def _bf16_trials(
+        self, p: Problem, x: Tensor, dy: Tensor, pruned: Tensor
+    ) -> Iterator[tuple[str, Tensor, Tensor]]:
+        for part, weight in (("strips", pruned), ("lists", pruned * (pruned > 7))):
+            y = self.autocast_convolver.forward(p, x, weight, None)
+            yield f"bf16 {part}", y, (x.double() @ weight.double().T).bfloat16()
+        sampled = self.autocast_convolver.weight_gradient(p, dy, x, pruned != 0)
+        yield "bf16 gradient", sampled, dy.double().T @ x.double() * (pruned != 0)
 
     def _convolution_trials(
         self, generator: torch.Generator

@@ -11,7 +11,7 @@ from workbench.backends.dense import has_fast_dense_product
 from workbench.native.cpu import CpuKernels
 from workbench.native.problem import Problem
 
-_BYTES_PER_TAP = 8192  # a thread's masks: see kernels/cpu/image.h
+_BYTES_PER_TAP = 24576  # a thread's masks: see kernels/cpu/image.h
 _BYTES_PER_SAMPLE = 8  # for each entry of a mask: see kernels/cpu/sampled.h
 _LEAST_DENSE_TOKENS = 96
 # An estimate is packed in bands of rows, small enough for malloc to reuse their memory.
@@ -21,18 +21,19 @@ _PACKED_AT_ONCE, _LEAST_BAND = 2**21, 256
 class CpuConvolver(Convolver):
     name = "cpu"
 
-    def __init__(self, kernels: CpuKernels) -> None:
-        self.kernels = kernels
+    def __init__(self, kernels: CpuKernels, casts_weight: bool = False) -> None:
+        self.kernels, self.casts_weight = kernels, casts_weight
 
     def forward(self, p: Problem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.multiply(p, x, self.pack(p, weight, False), bias, False)
+        return self.multiply(p, x, self.pack(p, weight, False, brief=True), bias, False)
 
     def back(self, p: Problem, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.multiply(p, dy, self.pack(p, weight, True), bias, True)
+        return self.multiply(p, dy, self.pack(p, weight, True, brief=True), bias, True)
 
     def fixed(self, weight: Tensor, back: bool) -> Fixed:
         packed: list[Tensor] = []
-        for_one_token = functools.cache(lambda: self.kernels.pack_vector(weight))
+        dtype = self._multiplied_in(weight)
+        for_one_token = functools.cache(lambda: self.kernels.pack_vector(weight.to(dtype)))
 
         def product(p: Problem, x: Tensor, bias: Tensor | None) -> Tensor:
             if not p.kernel and p.batch == 1 and (vector := for_one_token()) is not None:
@@ -43,10 +44,14 @@ class CpuConvolver(Convolver):
 
         return product
 
-    def pack(self, p: Problem, weight: Tensor, back: bool) -> Tensor:
+    def pack(self, p: Problem, weight: Tensor, back: bool, brief: bool = False) -> Tensor:
+        dtype = self._multiplied_in(weight)
         if not p.kernel:
-            return self.kernels.pack(weight.T if back else weight)
-        return self.kernels.pack_convolution(p, self._plain(weight), back)
+            return self.kernels.pack(weight.T if back else weight, dtype, brief)
+        return self.kernels.pack_convolution(p, self._plain(weight), back, dtype, brief)
+
+    def _multiplied_in(self, weight: Tensor) -> torch.dtype:
+        return torch.bfloat16 if self.casts_weight else weight.dtype
 
     def multiply(
         self, p: Problem, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
@@ -68,7 +73,7 @@ class CpuConvolver(Convolver):
             sums = self.kernels.weight_gradient(dy, x, mask)
         else:
             return super().weight_gradient(p, dy, x, None)
-        return sums.to(x.dtype)
+        return sums if self.casts_weight else sums.to(x.dtype)
 
     def with_bias_gradient(
         self, p: Problem, dy: Tensor, x: Tensor, mask: Tensor | None
@@ -79,7 +84,7 @@ class CpuConvolver(Convolver):
         dweight = self.kernels.weight_gradient(
             dy, x, None if mask is None else mask.contiguous(), dbias
         )
-        return dweight.to(x.dtype), dbias.to(x.dtype)
+        return dweight if self.casts_weight else dweight.to(x.dtype), dbias.to(x.dtype)
 
     def _beats_stock(self, dy: Tensor, x: Tensor) -> bool:
         """At a whole weight gradient. In fp32 that has been measured for AVX2 alone."""
@@ -87,7 +92,7 @@ class CpuConvolver(Convolver):
             return False
         if x.dtype != torch.float32:
             return not has_fast_dense_product(x.dtype)
-        return self.kernels.instruction_set == "avx2" and len(x) >= _LEAST_DENSE_TOKENS
+        return self.kernels.instruction_set == "avx2" and x.shape[0] >= _LEAST_DENSE_TOKENS
 
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return self.kernels.mvue(dy.contiguous(), draws)

@@ -5,15 +5,46 @@ import functools
 import torch
 from torch import Tensor
 
+from workbench._timing import interleave
+
+_TIMED_SIDE, _ROUNDS = 512, 9
+_LEAST_BF16_GAIN = 1.25  # in a product, which must also pay for the casts around it
+
+
+def _has(*features: str) -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in features)
+
 
 @functools.cache
 def has_fast_dense_product(dtype: torch.dtype) -> bool:
-    """Whether the processor multiplies this 16-bit type itself, at twice fp32's rate or more."""
-    features = {
-        torch.bfloat16: ("_is_avx512_bf16_supported", "_is_amx_tile_supported"),
-        torch.float16: ("_is_amx_fp16_supported",),
-    }
-    return any(getattr(torch.cpu, name, bool)() for name in features.get(dtype, ()))
+    """Whether the processor multiplies this 16-bit type itself."""
+    features = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("amx_fp16",)}
+    return _has(*features.get(dtype, ()))
+
+
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    features = {torch.bfloat16: ("amx_bf16",), torch.float16: ("amx_fp16",)}
+    return _has(*features.get(dtype, ()))
+
+
+@functools.cache
+def bf16_gain() -> float | None:
+    """A dense product's time in fp32 over that in bf16, if the processor has such instructions.
+
+    They are not enough: torch may not use them, and on some processors they gain little.
+    """
+    if not has_fast_dense_product(torch.bfloat16):
+        return None
+    wide = torch.ones(_TIMED_SIDE, _TIMED_SIDE, dtype=torch.float32, device="cpu")
+    works = [functools.partial(torch.mm, own, own.T) for own in (wide, wide.bfloat16())]
+    with torch.autocast("cpu", enabled=False):
+        fp32, bf16 = map(min, interleave(works, _ROUNDS))
+    return fp32 / bf16
+
+
+def bf16_is_faster() -> bool:
+    return (bf16_gain() or 0) >= _LEAST_BF16_GAIN
 
 
 def dense_weight_gradient(dy: Tensor, x: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ The products and `mvue` take 16-bit tensors too, and the rest only fp32.
 """
 
 import ctypes
+import functools
+import threading
 from collections.abc import Sequence
 from ctypes import c_char_p, c_double, c_float, c_int, c_int64, c_void_p
 from pathlib import Path
@@ -18,13 +20,16 @@ from workbench.native.problem import Problem
 _CENSUS_TOTALS = 10
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _TRANSPOSED = -1
+_MOST_KEPT_BYTES = 32 << 20
 _P, _N = c_void_p, c_int64
 _WEIGHT: list[type] = [_P, c_int, _N, _N, _N, _N]
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_instruction_set": (c_char_p, []),
+    "wb_has_bf16_products": (c_int, []),
+    "wb_force_tile": (None, [c_int]),
     "wb_thread_bytes": (_N, []),
     "wb_packed_bytes": (_N, [_N, _N]),
-    "wb_pack": (None, [*_WEIGHT, _P, c_int]),
+    "wb_pack": (c_int, [*_WEIGHT, c_int, _P, c_int]),
     "wb_cost": (c_double, _WEIGHT),
     "wb_product": (c_int, [_P, c_int, _N, _N, _P, _P, _P, c_int, c_int]),
     "wb_vector_packed_bytes": (_N, _WEIGHT),
@@ -33,7 +38,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_weight_gradient": (c_int, [_P, _N, _P, _N, c_int, _N, _N, _N, _P, _P, _P, c_int]),
     "wb_mvue": (None, [_P, _P, _P, c_int, _N, _N, c_int]),
     "wb_convolution_packed_bytes": (_N, [_P, c_int]),
-    "wb_pack_convolution": (c_int, [_P, c_int, _P, _P, c_int]),
+    "wb_pack_convolution": (c_int, [_P, c_int, _P, c_int, _P, c_int]),
     "wb_convolve": (c_int, [_P, _P, _P, _P, _P, c_int]),
     "wb_convolve_back": (c_int, [_P, _P, _P, _P, _P, c_int]),
     "wb_convolution_weight_gradient": (c_int, [_P, _P, _P, _P, _P, c_int]),
@@ -45,6 +50,11 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_restore": (None, [_P, _P, _P, _P, c_float, _N, c_int]),
     "wb_apply_mask": (None, [_P, _P, _P, _N, c_int]),
 }
+
+
+class _Kept(threading.local):
+    buffer: Tensor
+    size = 0
 
 
 class CpuKernels:
@@ -60,35 +70,56 @@ class CpuKernels:
             function = getattr(self._library, name)
             function.restype, function.argtypes = result, arguments
         self.instruction_set: str = self._library.wb_instruction_set().decode()
+        self.has_bf16_products = bool(self._library.wb_has_bf16_products())
         self.path = library
+        self._matrix_bytes = functools.lru_cache(1024)(self._library.wb_packed_bytes)
+        self._kept = _Kept()
         self.thread_bytes: int = self._library.wb_thread_bytes()
 
     def _call(self, name: str, *arguments: object) -> None:
-        if getattr(self._library, name)(*_plain(arguments), torch.get_num_threads()):
-            raise MemoryError(f"the CPU kernel {name} could not allocate its scratch space")
+        _check(getattr(self._library, name)(*_plain(arguments), torch.get_num_threads()), name)
+
+    def _buffer(self, size: int, brief: bool) -> Tensor:
+        """A `brief` one lasts until this thread asks for the next. Its pages are already mapped."""
+        if not brief or size > _MOST_KEPT_BYTES:
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+        if self._kept.size < size:
+            self._kept.buffer, self._kept.size = self._buffer(size, False), size
+        return self._kept.buffer
 
     def packed_bytes(self, p: Problem, back: bool) -> int:
         if p.kernel:
             return self._library.wb_convolution_packed_bytes(_struct(p, torch.float32), back)
-        return self._library.wb_packed_bytes(*p.weight_shape[:: -1 if back else 1])
+        return self._matrix_bytes(*p.weight_shape[:: -1 if back else 1])
 
-    def pack(self, weight: Tensor) -> Tensor:
-        """weight: (rows, columns), with any strides."""
-        packed = weight.new_empty(self._library.wb_packed_bytes(*weight.shape), dtype=torch.uint8)
-        self._call("wb_pack", *_described(weight), packed)
-        return packed
+    def force_tile(self, tile: int) -> None:
+        self._library.wb_force_tile(tile)
 
     def cost(self, weight: Tensor) -> float:
         described = _described(weight)
         return self._library.wb_cost(*_plain(described))
 
+    # A layer makes these two calls twice a step, so they spell their arguments out.
+
+    def pack(self, weight: Tensor, dtype: torch.dtype | None = None, brief: bool = False) -> Tensor:
+        """weight: (rows, columns), with any strides. `dtype` is x's, if not the weight's own."""
+        weight, *described = _described(weight)
+        packed = self._buffer(self._matrix_bytes(*weight.shape), brief)
+        into = _TYPES[dtype or weight.dtype], packed.data_ptr(), torch.get_num_threads()
+        _check(self._library.wb_pack(weight.data_ptr(), *described, *into), "wb_pack")
+        return packed
+
     def product(self, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
         """x: (tokens, columns), with any strides. Returns (tokens, rows)."""
-        tokens, by_columns = len(x), x.stride(1) != 1 and x.T.is_contiguous()
-        x = x if by_columns else _by_rows(x)
-        y = x.new_empty(tokens, rows)
-        operand = x, _TYPES[x.dtype], tokens, _TRANSPOSED if by_columns else x.stride(0)
-        self._call("wb_product", *operand, packed, _widened(bias), y, False)
+        tokens, (stride, step) = x.shape[0], x.stride()
+        if step != 1 and x.T.is_contiguous():
+            stride = _TRANSPOSED
+        elif step != 1:
+            x, stride = x.contiguous(), x.shape[1]
+        y, bias = x.new_empty(tokens, rows), _widened(bias)
+        operands = x.data_ptr(), _TYPES[x.dtype], tokens, stride, packed.data_ptr()
+        into = None if bias is None else bias.data_ptr(), y.data_ptr(), False
+        _check(self._library.wb_product(*operands, *into, torch.get_num_threads()), "wb_product")
         return y
 
     def product_by_columns(self, x: Tensor, packed: Tensor, y: Tensor) -> None:
@@ -119,7 +150,7 @@ class CpuKernels:
         """
         dy, x = _by_rows(dy), _by_rows(x)
         gradient = x.new_empty(dy.shape[1], x.shape[1], dtype=torch.float32)
-        operands = dy, dy.stride(0), x, x.stride(0), _TYPES[x.dtype], len(x)
+        operands = dy, dy.stride(0), x, x.stride(0), _TYPES[x.dtype], x.shape[0]
         self._call("wb_weight_gradient", *operands, *gradient.shape, mask, gradient, dbias)
         return gradient
 
@@ -136,9 +167,13 @@ class CpuKernels:
         self._call("wb_transpose", matrices, result, *matrices.shape)
         return result
 
-    def pack_convolution(self, p: Problem, weight: Tensor, back: bool) -> Tensor:
-        packed = weight.new_empty(self.packed_bytes(p, back), dtype=torch.uint8)
-        self._call("wb_pack_convolution", _struct(p, weight.dtype), back, weight, packed)
+    def pack_convolution(
+        self, p: Problem, weight: Tensor, back: bool, dtype: torch.dtype, brief: bool
+    ) -> Tensor:
+        packed = self._buffer(self.packed_bytes(p, back), brief)
+        self._call(
+            "wb_pack_convolution", _struct(p, dtype), back, weight, _TYPES[weight.dtype], packed
+        )
         return packed
 
     def convolve(
@@ -183,8 +218,7 @@ class CpuKernels:
 
     def top(self, scores: Tensor, count: int, among: Tensor) -> Tensor:
         mask = torch.empty_like(among)
-        if self._library.wb_top(*_plain((scores, among, len(scores), count, mask))):
-            raise MemoryError("the CPU kernel wb_top could not allocate its scratch space")
+        _check(self._library.wb_top(*_plain((scores, among, len(scores), count, mask))), "wb_top")
         return mask
 
     def census(
@@ -209,6 +243,11 @@ class CpuKernels:
         self._call("wb_apply_mask", values, mask, copy, values.numel())
 
 
+def _check(status: int | None, name: str) -> None:
+    if status:
+        raise MemoryError(f"the CPU kernel {name} could not allocate its scratch space")
+
+
 def _described(weight: Tensor) -> tuple[Any, ...]:
     """Its first item keeps any copy alive."""
     weight = weight if 1 in weight.stride() else weight.contiguous()
@@ -216,7 +255,8 @@ def _described(weight: Tensor) -> tuple[Any, ...]:
 
 
 def _plain(arguments: Sequence[object]) -> list[object]:
-    return [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
+    # Asking whether a number is a Tensor is slow.
+    return [a if type(a) is int or not isinstance(a, Tensor) else a.data_ptr() for a in arguments]
 
 
 def _widened(bias: Tensor | None) -> Tensor | None:

@@ -33,7 +33,7 @@ def layer_product(
     rule = Backward(setup.link.mask_for(weight), *changes)
     once = setup.link.packs_once and _is_frozen(weight, setup.link.parameter)
     bias = None if bias is None else autocast(bias)
-    return _layer_ops.product(autocast(x), autocast(weight), bias, spec, rule, setup.link, once)
+    return _layer_ops.product(autocast(x), weight, bias, spec, rule, setup.link, once)
 
 
 def _is_frozen(weight: Tensor, parameter: Tensor | None) -> bool:

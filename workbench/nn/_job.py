@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from workbench.backends.convolver import Convolver, Fixed, bias_gradient
+from workbench.backends.cpu_convolver import CpuConvolver
 from workbench.backends.mvue import draws_for
 from workbench.native.problem import Problem
 from workbench.nn import _plan, _sliced
@@ -35,9 +36,21 @@ class Job:
     scratch: int = 0  # reckoned only if slices were asked for
     note: str | None = None  # why `auto` chose this convolver
 
-    @property
+    @functools.cached_property
     def is_direct(self) -> bool:
         return _sliced.is_direct(self.spec, self.plan)
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """A whole matrix product on our CPU kernels, which autocast leaves alone, and whose result
+        is laid out as it should be."""
+        ours = isinstance(self.convolver, CpuConvolver)
+        return ours and self.is_direct and not self.problem.kernel
+
+    def taken(self, weight: Tensor, x: Tensor) -> Tensor:
+        """The weight as the products take it, which under autocast may be a copy."""
+        as_it_is = self.convolver.casts_weight or weight.dtype == x.dtype
+        return weight if as_it_is else weight.to(x.dtype)
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._across(self.spec.transposed, x, weight, bias, memory_format(x, weight))
@@ -88,9 +101,11 @@ class Job:
         self, back: bool, x: Tensor, weight: Tensor, bias: Tensor | None, form: torch.memory_format
     ) -> Tensor:
         p = self.problem
+        product = self.convolver.back if back else self.convolver.forward
+        if self.is_plain:
+            return product(p, x, weight, bias)
         with without_autocast(x.device):
             if self.is_direct:
-                product = self.convolver.back if back else self.convolver.forward
                 return _laid_out(product(p, x, weight, bias), form)
             result, slices = (
                 empty(p.input_shape if back else p.output_shape, x, form),

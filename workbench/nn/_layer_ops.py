@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench import backends
 from workbench._errors import InputError
 from workbench.backends.convolver import STOCK, bias_gradient
 from workbench.nn._job import Backward, Job, empty, memory_format, seen_by_input, seen_by_weight
 from workbench.nn._link import Link
-from workbench.nn._modes import computed_in, is_traced
+from workbench.nn._modes import autocast, computed_in, is_traced
 from workbench.nn._prepare import Call, prepare
 from workbench.nn._spec import SCHEMA, Spec
 
@@ -28,16 +29,20 @@ def product(
     link: Link,
     once: bool,
 ) -> Tensor:
-    """Of tensors that `fit`. With `once`, the weight is frozen, and may stay packed."""
+    """Of tensors that `fit`, all but the weight cast for autocast. With `once`, the weight is
+    frozen, and may stay packed."""
     recording = torch.is_grad_enabled()
     wanted = recording and x.requires_grad, recording and weight.requires_grad
     if is_traced(x, weight):
-        return _forward_op(x, weight, bias, *rule, *wanted, *spec.flat())
+        return _forward_op(x, autocast(weight), bias, *rule, *wanted, *spec.flat())
     trains = any(wanted) or (recording and bias is not None and bias.requires_grad)
     call = Call(*wanted, rule.kept is not None, rule.seed is not None, once and not trains)
+    if weight.dtype != x.dtype and backends.on_tensor_cores(spec.backend, weight.device):
+        weight = autocast(weight)  # elsewhere, the job may spare this copy
     job = link.prepare(x, weight, spec, call, rule)
     if job.convolver is STOCK and job.is_direct and rule.mask is rule.seed is None:
         return stock(x, weight, bias, spec)
+    weight = job.taken(weight, x)
     if call.packed_once and job.is_direct:
         return job.fixed_output(link.fixed(job, weight), x, weight, bias)
     return _Eager.apply(x, weight, bias, rule, job, link) if trains else job.output(x, weight, bias)
@@ -132,7 +137,7 @@ class _Eager(torch.autograd.Function):
             rule = rule._replace(kept=None)
         wants_bias = ctx.needs_input_grad[2]
         if torch.is_grad_enabled() or is_traced(dy):
-            dx, dweight = _gradients(dy, x, weight, job.spec, rule, wanted)
+            dx, dweight = _gradients(dy, x, weight.to(dy.dtype), job.spec, rule, wanted)
         else:
             dx = job.input_gradient(dy, x, weight, rule) if wanted[0] else None
             if wanted[1] and job.takes_by_columns(weight, rule):

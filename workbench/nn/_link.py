@@ -36,7 +36,8 @@ class Link:
     def prepare(self, x: Tensor, weight: Tensor, spec: Spec, call: Call, rule: Backward) -> Job:
         if self is UNLINKED:
             return prepare(x, weight, spec, call, rule, {})
-        key = spec, call, x.shape, x.stride(), x.dtype, x.is_cpu, weight.shape, weight.stride()
+        layouts = x.shape, x.stride(), weight.shape, weight.stride()
+        key = spec, call, layouts, x.dtype, weight.dtype, x.is_cpu
         if (job := self._jobs.get(key)) is None:
             job = prepare(x, weight, spec, call, rule, self.choices)
             if len(self._jobs) == _JOBS_KEPT:
@@ -52,7 +53,8 @@ class Link:
         """The product by the parameter, packed again only if torch has seen it change."""
         parameter: Any = self.parameter
         version = 0 if parameter.is_inference() else parameter._version
-        key = job.convolver.name, job.spec, weight.dtype, parameter.data_ptr(), version
+        kind = job.convolver.name, job.convolver.casts_weight, job.spec, weight.dtype
+        key = *kind, parameter.data_ptr(), version
         if self._fixed is None or self._fixed[0] != key:
             self._fixed = key, job.convolver.fixed(weight.detach(), job.spec.transposed)
         return self._fixed[1]

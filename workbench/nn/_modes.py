@@ -24,11 +24,9 @@ def is_traced(*tensors: Tensor) -> bool:
 
 def computed_in(tensor: Tensor) -> torch.dtype:
     """The dtype in which a stock product would take `tensor`, given autocast."""
-    kind = tensor.device.type
-    eligible = kind != "meta" and tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return tensor.dtype
+    kind, dtype = "cpu" if tensor.is_cpu else tensor.device.type, tensor.dtype
+    eligible = kind != "meta" and dtype.is_floating_point and dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if eligible and torch.is_autocast_enabled(kind) else dtype
 
 
 def autocast(tensor: Tensor) -> Tensor:

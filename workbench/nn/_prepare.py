@@ -16,6 +16,7 @@ from workbench.backends.cuda import choice
 from workbench.backends.cuda.lowered import Lowered
 from workbench.backends.cuda.tensor_cores import ELEMENTS, TensorCoreBackend
 from workbench.backends.cuda.tuning import size_class
+from workbench.backends.dense import has_matrix_units
 from workbench.native.problem import Problem
 from workbench.nn import _plan, _sliced
 from workbench.nn._job import Backward, Job, empty, memory_format
@@ -51,18 +52,22 @@ def prepare(
     if spec.share is not None:
         spec = spec._replace(budget=share_in_bytes(spec.share, weight.device))
     p = spec.problem(x.shape, weight.shape)
-    plan = functools.partial(_planned, p, spec, x, weight)
     backend = backends.resolve(spec.backend, weight.device)
+    plan = functools.partial(_planned, p, spec, x, weight)
     auto = spec.backend == "auto"
     if reason := backend.objection(weight) or (auto and backend.why_slower(weight, p.groups)):
         return plan(STOCK, reason)
     if isinstance(backend, TensorCoreBackend):
         return _on_gpu(plan, spec, backend, x, weight, call, choices)
-    if not (auto and isinstance(backend, CpuBackend)):
+    if not isinstance(backend, CpuBackend):
         return plan(backend.convolver)
+    casts = (weight.dtype, x.dtype) == (torch.float32, torch.bfloat16) and not spec.slices
+    convolver = backend.autocast_convolver if casts else backend.convolver
+    if not auto:
+        return plan(convolver)
     if p.tokens * weight.numel() < _LEAST_WORK:
         return plan(STOCK, f"dense is faster at {p.tokens} tokens")
-    job = plan(backend.convolver)
+    job = plan(convolver)
     if (key := _key(job, x, weight, call)) not in choices:
         choices[key] = _time_on_cpu(job, backend, key, x, weight, call, rule)
     name, note = choices[key]
@@ -111,16 +116,18 @@ def _rehearsal(
     kept, mask = (None if t is None else part(t) for t in (rule.kept, rule.mask))
     rule = Backward(kept, mask, rule.seed)
     if call.packed_once:
+        own = trial.taken(own, given)
         return functools.partial(
             trial.fixed_output, convolver.fixed(own, transposed), given, own, None
         )
 
     def work() -> None:
-        trial.output(given, own, None)
+        taken = trial.taken(own, given)
+        trial.output(given, taken, None)
         if call.of_input:
-            trial.input_gradient(dy, given, own, rule)
+            trial.input_gradient(dy, given, taken, rule)
         if call.of_weight:
-            trial.weight_gradient(dy, given, own, rule)
+            trial.weight_gradient(dy, given, taken, rule).to(own.dtype)
 
     return work
 
@@ -136,9 +143,14 @@ def _time_on_cpu(
         return [_rehearsal(job, own, x, weight, call, rule) for own in (STOCK, job.convolver)]
 
     with torch.no_grad():
-        gain = backend.timings.gain(f"{key}, cost {round(2 * math.log2(cost + 1e-3))}", works)
+        kind = f"{key}, {weight.dtype} weight, cost {round(2 * math.log2(cost + 1e-3))}"
+        gain, noisy = backend.timings.race(kind, works)
     note = f"timed against dense at {job.problem.tokens} tokens, {backend.name} {gain:.2f}x"
-    return backend.name if gain >= _LEAST_GAIN else STOCK.name, note
+    note += " on a busy machine" * noisy
+    if gain >= _LEAST_GAIN:
+        return backend.name, note
+    why = ", since dense runs on the matrix units (AMX)" * has_matrix_units(x.dtype)
+    return STOCK.name, note + why
 
 
 def _on_gpu(
