@@ -16,8 +16,9 @@ run: $(READY)
 setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
+	@echo "Installing into $(VENV). This takes about three minutes, once."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet $(PIP_ARGS) --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install $(PIP_ARGS) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 lab: $(READY)
