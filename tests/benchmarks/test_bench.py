@@ -9,14 +9,18 @@ import workbench as wb
 from tests.processes import TINY, python
 from workbench import backends
 from workbench._timing import interleave
+from workbench.backends import dense
+from workbench.benchmarks.cases import Case
 from workbench.benchmarks.command import bench_command
 from workbench.benchmarks.patterns import CURVE
+from workbench.benchmarks.rows import speed_row, tables
+from workbench.training.rivals import Rival
 
 
 def test_it_reports_every_case_as_a_table_and_as_json():
     said = python("-m", "workbench.bench", "--quick", "--rounds", 2, "--threads", 1, "--json")
     results = json.loads(said.stdout)
-    assert results["environment"]["threads"] == 1 and len(results["speed"]) == 33
+    assert results["environment"]["threads"] == 1 and len(results["speed"]) == 34
     for row in results["speed"]:
         assert row["work"] in said.stderr and f"{row['speedup']:.2f}x" in said.stderr
     assert results["memory"]["dense_mb"] > 0 and results["budget"][0]["budget"] in said.stderr
@@ -69,6 +73,7 @@ def test_the_sides_take_turns():
         ("--only stpe", "Did you mean 'step'"),
         ("--json no/folder", "a folder that exists"),
         ("--shape 8by8", "outputs by inputs"),
+        ("--precision bf61", "Did you mean 'bf16'"),
         ("--tokens 0", "at least 1"),
         ("--plot speed.txt", "kind of picture"),
         ("--pattern 4:2", "Did you mean '2:4'"),
@@ -77,3 +82,26 @@ def test_the_sides_take_turns():
 def test_refusals(words, message):
     with pytest.raises(wb.InputError, match=message):
         bench_command(words.split())
+
+
+def test_a_row_is_against_the_fastest_dense_in_its_precision():
+    rivals = {Rival("oneDNN", "fp32"): None, Rival("stock torch", "bf16"): None}
+    case = Case("work", "8x8", 1, None, None, 0, 1, Rival("MKL", "fp32"), rivals, limit=2)
+    fair, weak = (speed_row(case, [[2.5] * 2, [t] * 2, [0.9] * 2, [1.0] * 2]) for t in (1.9, 2.6))
+    assert (fair["baseline"], fair["speedup"], fair["weak_baseline"]) == ("oneDNN", 1.9, False)
+    assert (weak["baseline"], weak["speedup"], weak["weak_baseline"]) == ("MKL", 2.5, True)
+    environment = {"gpu": "", "backend": "", "versions": {"torch": ""}}
+    first, second = (tables({"environment": environment, "speed": [row]}) for row in (fair, weak))
+    assert "fp32 MKL 2.50x; bf16 stock torch 0.90x" in first
+    assert "WEAK BASELINE" in second and "WEAK BASELINE" not in first
+
+
+def test_both_precisions_are_timed_where_bf16_is_faster(monkeypatch, capsys):
+    monkeypatch.setattr(dense, "bf16_gain", lambda: 2)
+    words = "--quick --rounds 2 --tokens 128 --pattern 2:4t --json --only"
+    bench_command([*words.split(), "layer", "patterns", "step", "convolution"])
+    rows = json.loads(capsys.readouterr().out)["speed"]
+    assert [row["precision"] for row in rows].count("bf16") == len(rows) / 2 == 12
+    for row in rows:
+        timed = {(rival["library"], rival["precision"]) for rival in row["rivals"]}
+        assert ("oneDNN", "fp32") in timed and {own for _, own in timed} == {"fp32", "bf16"}

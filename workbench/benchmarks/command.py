@@ -22,6 +22,7 @@ from workbench._errors import (
     say,
 )
 from workbench.backends.cuda import choice
+from workbench.backends.dense import bf16_is_faster
 from workbench.benchmarks import convolutions, gpu_cases, patterns
 from workbench.benchmarks.cases import Case, Sizes, cases, gpt_name
 from workbench.benchmarks.masks import mask_rows
@@ -37,6 +38,7 @@ _AGAINST_DENSE = (
     *("forward", "products", "layer", "activation", "patterns", "small", "step", "convolution"),
     *("inference", "auto"),
 )
+_IN_EACH_PRECISION = ("layer", "activation", "patterns", "small", "step", "convolution")
 _ON_REQUEST = ("auto", "scaling", "views")
 _GROUPS = (*_AGAINST_DENSE, "scaling", "memory", "budget", "masks", "statistics", "views")
 _GPU_REPEATS = 5  # calls in one timing, so that the host gets ahead as it does in training
@@ -59,13 +61,15 @@ def bench_command(words: Sequence[str]) -> None:
 
 def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
     instruction_set = backends.load_cpu().kernels.instruction_set
-    sizes = _sizes(options, Sizes())
+    options.precision = options.precision or ["fp32", *["bf16"] * bf16_is_faster()]
+    sizes = replace(_sizes(options, Sizes()), precision=options.precision[0])
     results: dict[str, Any] = {
         "environment": {**describe_environment(), "instruction_set": instruction_set},
         "speed": [
             timed_on_cpu(case, options.rounds)
             for group in _announced(options.only, (*_AGAINST_DENSE, "experiment"))
-            for case in _cases(group, sizes, options)
+            for precision in (options.precision if group in _IN_EACH_PRECISION else ["fp32"])
+            for case in _cases(group, replace(sizes, precision=precision), options)
         ],
     }
     if options.plot:
@@ -90,6 +94,7 @@ def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
         dense, ours = (peak_megabytes(sizes, backend) for backend in (None, "cpu"))
         results["memory"] = {
             "shape": gpt_name(sizes),
+            "precision": sizes.precision,
             "dense_mb": dense,
             "ours_mb": ours,
             "ratio": ours / dense,
@@ -103,7 +108,7 @@ def _on_cpu(options: argparse.Namespace) -> dict[str, Any]:
 def _cases(group: str, sizes: Sizes, options: argparse.Namespace) -> Iterator[Case]:
     if group == "convolution":
         images = (convolutions.QUICK,) if options.quick else convolutions.TIMED
-        return convolutions.convolution_cases(images)
+        return convolutions.convolution_cases(images, sizes.precision)
     if group == "patterns":
         return patterns.pattern_cases(options.recipes, sizes)
     if group == "inference":
@@ -113,7 +118,7 @@ def _cases(group: str, sizes: Sizes, options: argparse.Namespace) -> Iterator[Ca
 
         if group == "experiment":
             return experiments.against_dense(shlex.split(options.exp))
-        return experiments.shipped_against_masked(["smoke"] if options.quick else None)
+        return experiments.shipped_against_dense(["smoke"] if options.quick else None)
     return cases(group, sizes)
 
 
@@ -160,7 +165,7 @@ def _announced(wanted: Sequence[str], among: Sequence[str]) -> Iterator[str]:
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m workbench.bench",
-        description="Times a back end beside dense torch: a CPU in fp32, a GPU in bf16.",
+        description="Times a back end beside the fastest dense set-up in the same precision.",
     )
     add = parser.add_argument
     add("--backend", default="cpu", help="cpu (the default), cutlass or cusparselt")
@@ -169,6 +174,11 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     on_gpu = f"on a GPU: {', '.join(gpu_cases.GROUPS)}"
     add("--only", nargs="+", metavar="GROUP", help=f"{offered}; {on_gpu}")
     add("--shape", nargs="+", metavar="OUTxIN", help="your own weights, such as 4096x1024")
+    add(
+        "--precision",
+        nargs="+",
+        help="fp32, bf16 or both, on a CPU; default: fp32, and bf16 too where that is faster",
+    )
     add("--tokens", type=int, help="your own number of tokens")
     add("--pattern", help="your own pattern, under a fixed mask")
     add("--sparsity", type=float, help="for a pattern that takes one")
@@ -206,8 +216,12 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 def _read_own(options: argparse.Namespace, on_cpu: bool) -> None:
     """The user's own shapes and pattern."""
-    if not on_cpu and (options.pattern or options.exp or options.plot):
-        raise InputError("--pattern, --exp and --plot are for the CPU.")
+    if not on_cpu and (options.pattern or options.exp or options.plot or options.precision):
+        raise InputError("--pattern, --exp, --plot and --precision are for the CPU.")
+    for precision in options.precision or ():
+        require_choice("precision", precision, ["fp32", "bf16"])
+    if options.exp and options.precision:
+        raise InputError("--exp takes its precision as a run does: add trainer.precision= to it.")
     shapes = []
     for text in options.shape or ():
         if not (match := re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", text)):

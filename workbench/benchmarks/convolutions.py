@@ -1,22 +1,26 @@
 """Convolutions: their speed, and their peak memory under a budget."""
 
 import copy
-import functools
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from workbench.benchmarks.cases import Case, both_ways, compare
+from workbench.benchmarks.cases import Case, both_ways, compare, layer_work
 from workbench.benchmarks.memory import in_fresh_process, peak_bytes
+from workbench.benchmarks.patterns import Recipe
 from workbench.sparsity.sparsify import sparsify
+from workbench.training.rivals import ONEDNN, Rival, other_rivals
 
 _FORMATS = (torch.contiguous_format, torch.channels_last)
-_MASKS: dict[str, dict[str, Any]] = {
-    "2:4t, SR-STE": {"method": "sr_ste", "pattern": "2:4t"},
-    "2:4t, fixed mask": {"pattern": "2:4t"},
-    "90%, fixed mask": {"pattern": "unstructured", "sparsity": 0.9},
+_SUFFIXES = dict(zip(_FORMATS, ("", ", channels last"), strict=True))
+_MASKS = {
+    "2:4t, SR-STE": Recipe("2:4t", straight_through=True),
+    "2:4t, fixed mask": Recipe("2:4t"),
+    "90%, fixed mask": Recipe("unstructured", 0.9),
 }
 _BUDGET = "64 MB"
 
@@ -43,25 +47,35 @@ TIMED, QUICK = (Images(32, 256, 14), Images(32, 128, 28)), Images(2, 32, 6)
 LARGE = Images(4, 64, 468)  # unfolded, 2.0 GB
 
 
-def _work(layer: nn.Module, x: Tensor, dy: Tensor, form: torch.memory_format) -> Any:
+def _work(
+    layer: nn.Module, x: Tensor, dy: Tensor, form: torch.memory_format, precision: str
+) -> Any:
     layer = copy.deepcopy(layer).to(memory_format=form)  # type: ignore[call-overload]
     x, dy = (tensor.clone(memory_format=form) for tensor in (x, dy))
-    return functools.partial(both_ways, layer, x.requires_grad_(), dy)
+    return layer_work(layer, x, dy, precision)
 
 
-def convolution_cases(sizes: tuple[Images, ...]) -> Iterator[Case]:
+def convolution_cases(sizes: tuple[Images, ...], precision: str) -> Iterator[Case]:
+    """torch gives a dense convolution to oneDNN, so its rivals differ only in their layout."""
+    stock = Rival(ONEDNN, precision)
+    precisions = {precision: None} | {rival.precision: None for rival in other_rivals(precision)}
     for images in sizes:
         given = images.layer(_FORMATS[0]), images.random(_FORMATS[0]), images.random(_FORMATS[0])
-        dense, other = (_work(*given, form) for form in _FORMATS)
-        for form, suffix in zip(_FORMATS, ("", ", channels last"), strict=True):
-            for mask, options in _MASKS.items():
-                ours, masked = works = [_work(*given, form) for _ in range(2)]
-                for work, backend in zip(works, ("cpu", "masked"), strict=True):
-                    optimizer = torch.optim.SGD(work.args[0].parameters())
-                    sparsify(work.args[0], optimizer, backend=backend, **options)
-                name = f"3x3 convolution forward + backward, {mask}{suffix}"
-                error, tokens = compare(name, ours(), masked()), images.batch * images.side**2
-                yield Case(name, str(images), tokens, dense, ours, error, other_dense=(other,))
+        rivals = {
+            Rival(ONEDNN + suffix, own): _work(*given, form, own)
+            for own in precisions
+            for form, suffix in _SUFFIXES.items()
+        }
+        dense, tokens = rivals.pop(stock), images.batch * images.side**2
+        for (form, suffix), (mask, recipe) in itertools.product(_SUFFIXES.items(), _MASKS.items()):
+            ours, masked = works = [_work(*given, form, precision) for _ in range(2)]
+            method = "sr_ste" if recipe.straight_through else "magnitude"
+            for work, backend in zip(works, ("cpu", "masked"), strict=True):
+                optimizer = torch.optim.SGD(work.args[0].parameters())
+                sparsify(work.args[0], optimizer, method, *recipe[:2], backend=backend)
+            name = f"3x3 convolution forward + backward, {mask}{suffix}"
+            case = Case(name, str(images), tokens, dense, ours, compare(name, ours(), masked()))
+            yield replace(case, stock=stock, rivals=rivals, limit=recipe.limit)
 
 
 def budget_rows(images: Images, quick: bool) -> list[dict[str, Any]]:

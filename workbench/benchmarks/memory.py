@@ -31,9 +31,10 @@ def _set_threads(count: int) -> None:
 
 def _measure(sizes: Sizes, backend: str | None) -> float:
     tiny = Sizes(tokens=8, width=8, depth=1, context=8)
-    gpt_learner(tiny, backend).step(gpt_batch(tiny))  # loads the libraries, which are not counted
+    # This loads the libraries, which are not counted.
+    gpt_learner(tiny, backend, sizes.hardware).step(gpt_batch(tiny))
     before = peak_bytes()
-    learner, batch = gpt_learner(sizes, backend), gpt_batch(sizes)
+    learner, batch = gpt_learner(sizes, backend, sizes.hardware), gpt_batch(sizes)
     for _ in range(_STEPS):
         learner.step(batch)
     return (peak_bytes() - before) / 1e6

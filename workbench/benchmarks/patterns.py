@@ -5,13 +5,15 @@ import functools
 import importlib.util
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from workbench.backends import onednn
 from workbench.benchmarks.cases import (
     Case,
     Shape,
@@ -19,11 +21,16 @@ from workbench.benchmarks.cases import (
     Work,
     both_ways,
     compare,
+    layer_work,
     repeated,
     shape_name,
+    with_onednn,
+    with_rivals,
 )
+from workbench.patterns import parse_pattern
 from workbench.sparsity import methods
 from workbench.sparsity.sparsify import sparsify
+from workbench.training.rivals import speed_limit
 
 
 class Recipe(NamedTuple):
@@ -39,6 +46,11 @@ class Recipe(NamedTuple):
     @property
     def mask(self) -> str:
         return self.pattern if self.sparsity is None else f"{self.sparsity:.0%} {self.pattern}"
+
+    @property
+    def limit(self) -> float:
+        density = 1 - float(parse_pattern(self.pattern, self.sparsity).sparsity)
+        return speed_limit(density, self.straight_through and not self.mvue)
 
 
 RECIPES = (
@@ -65,32 +77,38 @@ class _Still(torch.optim.Optimizer):
         return None
 
 
-def _sparse_work(layer: nn.Module, recipe: Recipe, backend: str, x: Tensor, dy: Tensor) -> Any:
-    layer = copy.deepcopy(layer)
+def _sparse_work(layer: nn.Module, recipe: Recipe, backend: str, passes_of: Any) -> Any:
+    passes = passes_of(layer := copy.deepcopy(layer))
     optimizer = _Still(layer.parameters(), {})
     method = methods.SRSTE(mvue=recipe.mvue) if recipe.straight_through else "magnitude"
     sparsify(layer, optimizer, method, recipe.pattern, recipe.sparsity, backend=backend)
 
     def work() -> list[Tensor]:
-        results = both_ways(layer, x, dy)
+        results = passes()
         optimizer.step()
         return results
 
     return work, layer.weight
 
 
-def recipe_case(recipe: Recipe, shape: Shape, tokens: int) -> Case:
+def recipe_case(recipe: Recipe, shape: Shape, tokens: int, precision: str = "fp32") -> Case:
     layer = nn.Linear(shape[1], shape[0])
     x, dy = torch.randn(tokens, shape[1], requires_grad=True), torch.randn(tokens, shape[0])
-    (ours, weight), (masked, _) = (_sparse_work(layer, recipe, b, x, dy) for b in ("cpu", "masked"))
+
+    def passes_of(own: nn.Module, precision: str = precision) -> Work:
+        return layer_work(own, x, dy, precision)
+
+    (ours, weight), (masked, _) = (
+        _sparse_work(layer, recipe, backend, passes_of) for backend in ("cpu", "masked")
+    )
     name, peers = f"forward + backward, {recipe}", {"masked": masked}
     error = compare(name, ours(), masked())
-    if not recipe.straight_through:
+    if precision == "fp32" and not recipe.straight_through:
         peers["CSR"] = _csr_work(weight.detach(), layer.bias.detach(), x.detach(), dy)
         if importlib.util.find_spec("sparseprop"):
             peers["SparseProp"] = _sparseprop_work(weight.detach(), layer.bias.detach(), x, dy)
-    dense = functools.partial(both_ways, layer, x, dy)
-    return Case(name, shape_name(shape), tokens, dense, ours, error, peers=peers)
+    case = Case(name, shape_name(shape), tokens, passes_of(layer), ours, error)
+    return with_rivals(replace(case, peers=peers, limit=recipe.limit), precision, layer, passes_of)
 
 
 def _csr_work(weight: Tensor, bias: Tensor, x: Tensor, dy: Tensor) -> Work:
@@ -111,7 +129,8 @@ def _sparseprop_work(weight: Tensor, bias: Tensor, x: Tensor, dy: Tensor) -> Wor
 
 
 def pattern_cases(recipes: tuple[Recipe, ...], sizes: Sizes) -> Iterator[Case]:
-    return (recipe_case(r, shape, sizes.tokens) for r in recipes for shape in sizes.shapes)
+    for recipe in recipes:
+        yield from (recipe_case(recipe, s, sizes.tokens, sizes.precision) for s in sizes.shapes)
 
 
 def served_cases(side: int, batches: tuple[int, ...] = (1, 8, 64)) -> Iterator[Case]:
@@ -124,12 +143,16 @@ def served_cases(side: int, batches: tuple[int, ...] = (1, 8, 64)) -> Iterator[C
         with tempfile.TemporaryDirectory() as folder:
             save_packed(dense, path := Path(folder, "layer.safetensors"))
             ours = load_packed(path, nn.Linear(side, side), backend="cpu")
-        for tokens in batches:
-            x, name = torch.randn(tokens, side), f"inference, {recipe.mask}, loaded packed"
-            error = compare(name, [ours(x)], [dense(x)])
-            stock, packed = (
-                repeated(functools.partial(layer, x), _SERVED_REPEATS) for layer in (dense, ours)
-            )
-            yield Case(
-                name, shape_name((side, side)), tokens, stock, packed, error, _SERVED_REPEATS
-            )
+        yield from (_served_case(recipe, dense, ours, tokens) for tokens in batches)
+
+
+def _served_case(recipe: Recipe, dense: nn.Linear, ours: nn.Module, tokens: int) -> Case:
+    x, name = torch.randn(tokens, dense.in_features), f"inference, {recipe.mask}, loaded packed"
+    error, shape = compare(name, [ours(x)], [dense(x)]), (dense.out_features, dense.in_features)
+
+    def work_of(layer: Callable[[Tensor], Tensor]) -> Work:
+        return repeated(functools.partial(layer, x), _SERVED_REPEATS)
+
+    works = work_of(dense), work_of(ours)
+    case = Case(name, shape_name(shape), tokens, *works, error, _SERVED_REPEATS, limit=recipe.limit)
+    return with_onednn(case, lambda: work_of(onednn.packed_product(dense, tokens)))

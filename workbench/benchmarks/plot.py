@@ -7,7 +7,6 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from workbench.benchmarks.patterns import Recipe
-from workbench.patterns import parse_pattern
 
 _TICKS = (0.5, 0.75, 0.9, 0.95, 0.98)
 _SPEEDS = (0.25, 0.5, 1, 2, 4, 8, 16)
@@ -17,7 +16,7 @@ def draw(recipes: Sequence[Recipe], rows: Sequence[dict[str, Any]], title: str, 
     """One row for each recipe. Both axes are logarithmic, so the limit is a straight line."""
     lines: dict[str, list[tuple[float, float]]] = {}
     for recipe, row in zip(recipes, rows, strict=True):
-        limit = 1 / (1 - parse_pattern(recipe.pattern, recipe.sparsity).sparsity)
+        limit = recipe.limit
         family = recipe.pattern if recipe.sparsity or recipe.pattern.endswith("t") else "N:M"
         lines.setdefault(f"ours, {family}", []).append((limit, row["speedup"]))
         for peer, speedup in row["peers"].items() if recipe.pattern == "unstructured" else ():

@@ -7,39 +7,57 @@ from typing import Any
 from workbench._table import table
 from workbench._timing import interleave
 from workbench.benchmarks.cases import Case
+from workbench.training.rivals import Rival
 
 Row = dict[str, Any]
 _PEER_SHARE = 6  # peers can be many times slower, and so get this many times fewer rounds
 
 
 def timed_on_cpu(case: Case, rounds: int) -> Row:
-    row = speed_row(
-        case, interleave([case.dense, *case.other_dense, case.ours], case.rounds or rounds)
-    )
+    works = [case.dense, *case.rivals.values(), case.ours]
+    row = speed_row(case, interleave(works, case.rounds or rounds))
     if case.peers:
-        dense, *peers = interleave(
-            [case.dense, *case.peers.values()], max(2, rounds // _PEER_SHARE)
-        )
+        fastest = case.rivals.get(Rival(row["baseline"], row["precision"]), case.dense)
+        dense, *peers = interleave([fastest, *case.peers.values()], max(2, rounds // _PEER_SHARE))
         gains = (statistics.median(d / p for d, p in zip(dense, own, strict=True)) for own in peers)
         row["peers"] = dict(zip(case.peers, gains, strict=True))
     return row
 
 
 def speed_row(case: Case, times: list[list[float]]) -> Row:
-    dense, ours = min(times[:-1], key=statistics.median), times[-1]
-    low, middle, high = statistics.quantiles([d / o for d, o in zip(dense, ours, strict=True)])
+    """times: of `dense`, of each rival, and of ours."""
+    dense, ours = dict(zip([case.stock, *case.rivals], times[:-1], strict=True)), times[-1]
     typical = statistics.fmean if case.rounds else statistics.median
+    ratios = {r: [d / o for d, o in zip(own, ours, strict=True)] for r, own in dense.items()}
+    gains = {
+        rival: sum(own) / sum(ours) if case.rounds else statistics.median(ratios[rival])
+        for rival, own in dense.items()
+    }
+    precision = case.stock.precision
+    fastest = min((r for r in dense if r.precision == precision), key=gains.__getitem__)
+    low, _, high = statistics.quantiles(ratios[fastest])
     return {
         "work": case.work,
         "shape": case.shape,
         "tokens": case.tokens,
-        "dense_ms": 1000 * typical(dense) / case.repeats,
+        "precision": precision,
+        "baseline": fastest.library,
+        "dense_ms": 1000 * typical(dense[fastest]) / case.repeats,
         "ours_ms": 1000 * typical(ours) / case.repeats,
-        "speedup": sum(dense) / sum(ours) if case.rounds else middle,
+        "speedup": gains[fastest],
         "speedup_quartiles": [low, high],
+        "limit": case.limit,
+        "weak_baseline": case.limit is not None and gains[fastest] > case.limit,
+        "rivals": [{**rival._asdict(), "speedup": gain} for rival, gain in gains.items()],
         "error": case.error,
         "peers": {},
     }
+
+
+def _other_rivals(row: Row) -> str:
+    fastest = row["baseline"], row["precision"]
+    others = [own for own in row["rivals"] if (own["library"], own["precision"]) != fastest]
+    return "; ".join("{precision} {library} {speedup:.2f}x".format(**own) for own in others)
 
 
 def _cell(form: str, key: str) -> Callable[[Row], str]:
@@ -52,10 +70,15 @@ _TABLES: dict[str, dict[str, Any]] = {
         "work": "work",
         "shape": "shape",
         "tokens": "tokens",
+        "fastest dense": lambda row: "{precision} {baseline}".format(**row),
         "dense ms": ("{:.4g}", "dense_ms"),
         "ours ms": ("{:.4g}", "ours_ms"),
         "speed-up": ("{:.2f}x", "speedup"),
         "quartiles": ("{0[0]:.2f}-{0[1]:.2f}", "speedup_quartiles"),
+        "limit": lambda row: (
+            _cell("{:.3g}", "limit")(row) + " WEAK BASELINE" * row["weak_baseline"]
+        ),
+        "speed-up over other dense": _other_rivals,
         "error": ("{:.0e}", "error"),
         "peers": lambda row: ", ".join(f"{name} {x:.2f}x" for name, x in row["peers"].items()),
     },
@@ -108,7 +131,12 @@ def tables(results: dict[str, Any]) -> str:
         ]
         if rows := results.get(name):
             parts.append(table([list(columns), *([cell(row) for cell in cells] for row in rows)]))
+    if any(row["weak_baseline"] for row in results.get("speed", ())):
+        parts.append(
+            "WEAK BASELINE: skipping zeros cannot gain this much, so dense is slow here, "
+            "or the timing was noisy."
+        )
     if "memory" in results:
-        line = "{shape}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
+        line = "{shape}, {precision}: dense {dense_mb:.0f} MB, ours {ours_mb:.0f} MB, {ratio:.2f}x"
         parts.append("peak memory of the step, " + line.format(**results["memory"]))
     return "\n\n".join(parts)

@@ -1,6 +1,7 @@
 """The table that a finished run prints."""
 
 import statistics
+from collections.abc import Iterator
 from typing import Any
 
 from workbench._table import table
@@ -34,7 +35,7 @@ def _stages(metrics: dict[str, float], name: str) -> str:
 
 
 def _speeds(summary: dict[str, Any], history: list[dict[str, float]]) -> list[tuple[str, str]]:
-    metrics, environment = summary["metrics"], summary["environment"]
+    metrics = summary["metrics"]
     if "speed/step_ms" not in metrics:
         return []
 
@@ -44,12 +45,28 @@ def _speeds(summary: dict[str, Any], history: list[dict[str, float]]) -> list[tu
     speed = f"{typical('speed/step_ms'):.1f} ms a step"
     for unit in [own for own in ("tokens", "samples") if f"speed/{own}_per_s" in metrics][:1]:
         speed = f"{typical(f'speed/{unit}_per_s'):,.0f} {unit}/s, {speed}"
-    versus = "not timed"
-    if "speed/vs_dense" in metrics:
-        machine = environment.get("gpu") or "{threads} threads, {processor}".format(**environment)
-        setting = f"{machine}, {environment['precision']}"
-        versus = f"{metrics['speed/vs_dense']:.2f}x the dense model's speed ({setting})"
-    return [("throughput", speed), ("vs dense", versus)]
+    timed = "speed/vs_dense" in metrics
+    return [("throughput", speed), *(_versus(summary) if timed else [("vs dense", "not timed")])]
+
+
+def _versus(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """A row for each precision, the run's own first, against the fastest library in it."""
+    environment, race = summary["environment"], summary["dense_comparison"]
+    machine = environment.get("gpu") or "{threads} threads, {processor}".format(**environment)
+    own = environment["precision"]
+    for precision in dict.fromkeys(rival["precision"] for rival in race["rivals"]):
+        rivals = [rival for rival in race["rivals"] if rival["precision"] == precision]
+        best, *slower = sorted(rivals, key=lambda rival: rival["speedup"])
+        text = f"{best['speedup']:.2f}x the dense model's speed on {best['library']}"
+        text += "".join(f", {rival['speedup']:.2f}x on {rival['library']}" for rival in slower)
+        if precision != own:
+            advice = f" (trainer.precision={precision} may be faster)" * (best["speedup"] < 1)
+            yield f"vs dense {precision}", text + advice
+            continue
+        yield "vs dense", f"{text} ({machine}, {own})"
+        if race["weak_baseline"]:
+            limit = f"these masks allow at most {race['limit']:.2f}x"
+            yield "weak baseline", f"{limit}, so dense {own} is slow here, or the timing was noisy"
 
 
 def _shrunk(row: dict[str, float]) -> str:

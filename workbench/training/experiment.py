@@ -124,14 +124,15 @@ class Experiment:
             key = "permute" if settings.permute else "shrink.at"
             raise InputError(f"{key} needs whole weights, so use trainer.parallel=ddp.")
 
-    def learner_for(self, model: nn.Module) -> Learner:
+    def learner_for(self, model: nn.Module, hardware: Hardware | None = None) -> Learner:
         trainer, ranks = self.settings.trainer, self.ranks
         optimizer = build("optimizer", self.settings.optimizer, {"params": model.parameters()})
         switches = Switches(trainer.accumulate, trainer.activation_checkpointing, trainer.compile)
         if ranks.count > 1:
             weight = self.own_samples * ranks.count / trainer.batch_size
             switches = dataclasses.replace(switches, replicated=not self.sharded, weight=weight)
-        return Learner(model, optimizer, self.task, trainer.clip_norm, self.hardware, switches)
+        hardware = hardware or self.hardware
+        return Learner(model, optimizer, self.task, trainer.clip_norm, hardware, switches)
 
     @property
     def own_samples(self) -> int:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from workbench._errors import InputError, require_choice, unknown
 from workbench._timing import interleave
+from workbench.backends.dense import bf16_is_faster
 from workbench.data._source import Batch
 from workbench.native import gpu as gpus
 
@@ -22,7 +23,9 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> "Hardware"
         raise unknown("device", device, ["auto", "cpu", "cuda", "cuda:0"])
     require_choice("precision", precision, ["auto", *PRECISIONS])
     if device == "cpu" or (device == "auto" and gpus.why_none()):
-        return Hardware(torch.device("cpu"), "fp32" if precision == "auto" else precision)
+        if precision == "auto":
+            precision = "bf16" if bf16_is_faster() else "fp32"
+        return Hardware(torch.device("cpu"), precision)
     if reason := gpus.why_none():
         raise InputError(f"device {device!r} needs CUDA, and {reason}. 'auto' runs anywhere.")
     name = "cuda"

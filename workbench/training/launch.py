@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench._errors import InputError, TrainingError, WorkbenchWarning, about, require_type
+from workbench._errors import InputError, TrainingError, WorkbenchWarning, about, require_type, say
 from workbench.sparsity import methods
 from workbench.tracking import checkpoints
 from workbench.tracking.checkpoints import Checkpoint
@@ -24,7 +24,7 @@ from workbench.training.closing_table import closing_table
 from workbench.training.config import Request, compose_job, expand, parse_request
 from workbench.training.experiment import Experiment
 from workbench.training.given import Given
-from workbench.training.hardware import choose_hardware
+from workbench.training.hardware import Hardware, choose_hardware
 from workbench.training.loop import fit
 from workbench.training.ranks import ALONE, Ranks, join
 from workbench.training.recorder import Recorder
@@ -96,6 +96,7 @@ def launch(
         stack.enter_context(signals.holding())
         path = old or ranks.from_leader(lambda: lock(claim(settings.out, settings.name)))
         config |= {"out": str(path), "resume": None}
+        _say_precision(experiment, checkpoint is not None)
         with _explained(path, resuming.resume_command(path, ranks.count, given.names()), ranks):
             mirrored = _train(experiment, path, config, sweep, checkpoint, signals)
         if ranks.leads:
@@ -209,14 +210,7 @@ def prepared(
     settings = read_settings(config)
     if (out := settings.out) is not None and settings.resume is None:
         ranks.from_leader(lambda: require_free(out))
-    with about("trainer"):
-        trainer = settings.trainer
-        hardware = choose_hardware(ranks.own_device(trainer.device), trainer.precision)
-    if checkpoint and (was := checkpoint.get("precision")) not in (None, hardware.precision):
-        raise InputError(
-            f"trainer.precision=auto was {was} for this run, and here is {hardware.precision}, "
-            "which would change its result. Resume it on a device like the one that it began on."
-        )
+    hardware = _hardware(settings, ranks, checkpoint)
     with (
         hardware.selected(),
         randomness.borrowed(hardware),
@@ -230,6 +224,30 @@ def prepared(
             yield experiment
         finally:
             experiment.sparsifier.finalize()
+
+
+def _hardware(settings: Settings, ranks: Ranks, checkpoint: Checkpoint | None) -> Hardware:
+    """Under `auto`, a resumed run keeps its precision, and every rank takes the leader's."""
+    device, precision = ranks.own_device(settings.trainer.device), settings.trainer.precision
+    if precision == "auto" and checkpoint:
+        precision = checkpoint.get("precision", "fp32")
+    with about("trainer"):
+        precision = ranks.from_leader(lambda: choose_hardware(device, precision).precision)
+        return choose_hardware(device, precision)
+
+
+def _say_precision(experiment: Experiment, resumed: bool) -> None:
+    hardware = experiment.hardware
+    if experiment.settings.trainer.precision != "auto" or not experiment.ranks.leads:
+        return
+    if resumed and hardware.precision != choose_hardware(str(hardware.device)).precision:
+        say(f"trainer.precision=auto keeps {hardware.precision}, in which this run began")
+    elif hardware.precision != "fp32":
+        say(
+            f"trainer.precision=auto takes {hardware.precision}, which is faster on this "
+            f"{'processor' if hardware.device.type == 'cpu' else 'GPU'}. "
+            "For full precision, set trainer.precision=fp32"
+        )
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from workbench.tracking.directory import RunDirectory
 from workbench.tracking.wandb_mirror import WandbMirror
 from workbench.training import divergence, randomness, state
 from workbench.training.callbacks import Event
-from workbench.training.dense_comparison import speed_against_dense
+from workbench.training.dense_comparison import compare_with_dense
 from workbench.training.experiment import Experiment
 from workbench.training.shrinking import shrink_and_measure
 from workbench.training.tally import Tally
@@ -135,7 +135,9 @@ class Recorder:
         self._directory.save_model(weights)
         self._row |= _named("test", self._evaluate("test"))
         if self._trainer.compare_dense and self.step and experiment.ranks.count == 1:
-            self._row["speed/vs_dense"] = speed_against_dense(experiment)
+            speeds, race = compare_with_dense(experiment)
+            self._row |= speeds
+            self._directory.update(dense_comparison=race)
         self.publish()
 
     def headlines(self) -> dict[str, str]:
