@@ -52,7 +52,11 @@ def _tried(name: str, device: torch.device) -> tuple[str, str, str, str]:
         backends.resolve(name, device)
     except BackendError as error:
         return name, str(device), "no", " ".join(str(error).split())
-    kind = backends.load_cpu().kernels.instruction_set if name == "cpu" else gpu.find(device).name
+    if name == "cpu":
+        kernels = backends.load_cpu().kernels
+        kind = kernels.instruction_set + " with bf16" * kernels.has_bf16_products
+    else:
+        kind = gpu.find(device).name
     return name, str(device), "yes", f"{kind}; passed its self-test"
 
 

@@ -18,7 +18,7 @@ constexpr int kBandCells = kListBandRows * kListTokens;
 static_assert(kBandCells / kOffsetCells <= UINT16_MAX);  // a group's rows
 constexpr int kColumnUnit = 16, kRowUnit = 16;           // where blocks and bands may start
 constexpr double kLeastLongCost = 0.25;  // of a mask's lists, for a long panel. Measured on Skylake
-constexpr int64_t kTimedTokens = 1024, kTimedWeights = 1 << 19;
+constexpr int64_t kTimedTokens = 2048, kTimedWeights = 1 << 18;
 
 // slopes: [row][cell]; inputs: [cell][column]. Adds `rows` by `columns` sums at `corner`.
 template <bool Paired>
@@ -71,7 +71,8 @@ void add_dense(const Sweep& s, int columns, float* staged, float* corner, int64_
 
 template <bool Paired>
 void add_rows(const float* slopes, int cells, std::vector<Floats>& totals) {
-  const Floats ones = (Floats)(Words{} + (Paired ? 0x3f803f80 : 0x3f800000));
+  Floats ones = (Floats)(Words{} + (Paired ? 0x3f803f80 : 0x3f800000));
+  keep_in_register(ones);  // on ARM, g++ 12 would make a constant of bf16 ones in fp16
   for (Floats& total : totals) {
     Floats sum = {};
     for (int i = 0; i < cells; i += kLanes) sum = multiply_add<Paired>(sum, load(slopes + i), ones);

@@ -56,9 +56,10 @@ struct Blank : Reader, Writer {
 // The width of the blocks, by timing a corner of the weight, which is packed into `packed`.
 int list_block_columns(const Weight& weight, double cost, Packed& packed) {
   constexpr int kWidths[] = {kListColumns, 2 * kListColumns, kWideColumns}, kPanels = 4;
+  constexpr int kPairedWidths[] = {96, 192};
   const int usual = cost * kListColumns < kLeastNarrowCost;
   // A block's edges decide which non-zeros are paired, and that may change how a sum is rounded.
-  if (is_paired(weight.product_type)) return kWidths[usual];
+  if (is_paired(weight.product_type)) return kPairedWidths[usual];
   Weight corner = weight;
   corner.rows = std::min<int64_t>(weight.rows, kListBandRows);
   corner.columns = std::min<int64_t>(weight.columns, 2 * kWideColumns);

@@ -123,8 +123,8 @@ WB_INLINE const uint16_t* dot_groups(const uint16_t* group, const float* slopes,
         if (Rows > 1) keep_in_register(x);
         WB_UNROLL
         for (int r = 0; r < Rows; r++, sum++) {
-          // Were the first a plain product, the compiler could fuse either of the first two.
-          *sum = multiply_add<Paired>(v ? *sum : Floats{}, dy[r], x);
+          *sum = v || Paired ? multiply_add<Paired>(v ? *sum : Floats{}, dy[r], x) : dy[r] * x;
+          keep_in_register(*sum);  // or the compiler could fuse either of the first two products
         }
       }
     }

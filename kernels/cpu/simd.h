@@ -115,6 +115,8 @@ WB_INLINE Floats splat_bits(uint64_t bits) {
 WB_INLINE void keep_in_register([[maybe_unused]] Floats& v) {
 #if defined(__AVX2__)
   asm("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm("" : "+w"(v));
 #endif
 }
 

@@ -72,7 +72,7 @@ def has(*features):
 def test_neon(bf16):
     emulator = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"] if X86 else []
     compiler, runs = "aarch64-linux-gnu-g++" if X86 else "g++", X86 or not bf16 or has("bf16")
-    name, flags = ("neon with bf16", ["-march=armv8.2-a+bf16"]) if bf16 else ("neon", [])
+    name, flags = ("neon with bf16", ["-march=armv8.2-a+fp16+bf16"]) if bf16 else ("neon", [])
     compile_and_check(name, compiler, *flags, emulator=emulator, runs=runs)
 
 

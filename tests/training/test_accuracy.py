@@ -2,11 +2,19 @@ import pytest
 
 import workbench as wb
 
+pytestmark = pytest.mark.accuracy
 
-@pytest.mark.accuracy
+
+def trained(name, *overrides):
+    quiet = "wandb.mode=disabled", "trainer.compare_dense=false"
+    return wb.train(f"+exp=fashion_{name}", *quiet, *overrides).summary["metrics"]
+
+
 def test_2to4_comes_close_to_dense_on_fashion_mnist():
-    runs = [wb.train(f"+exp=fashion_{name}", "wandb.mode=disabled") for name in ("dense", "2to4")]
-    dense, sparse = (run.summary["metrics"] for run in runs)
+    dense = trained("dense", "trainer.precision=fp32")
     assert dense["test/accuracy"] >= 0.885
-    assert sparse["test/accuracy"] >= dense["test/accuracy"] - 0.006
-    assert sparse["mask/sparsity"] >= 0.5
+    # The kernels are named in bf16, where `auto` might have gone dense.
+    for overrides in (["trainer.precision=fp32"], ["trainer.precision=bf16", "backend=cpu"]):
+        sparse = trained("2to4", *overrides)
+        assert sparse["test/accuracy"] >= dense["test/accuracy"] - 0.006
+        assert sparse["mask/sparsity"] >= 0.5

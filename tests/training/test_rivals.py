@@ -1,4 +1,4 @@
-"""`trainer.precision=auto`, and the dense set-ups that a run is timed against. Times are dictated."""
+"""`trainer.precision=auto`, and the dense set-ups that a run races. Times are dictated."""
 
 import copy
 

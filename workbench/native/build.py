@@ -31,7 +31,7 @@ def build(kernels: Path | None = None) -> Path:
     )
 
     def make(library: Path) -> None:
-        say("compiling the CPU kernels (once, about 20 s)")
+        say("compiling the CPU kernels (once, about 30 s)")
         source = kernels / "cpu" / "library.cpp"
         cache.run_compiler([*command, *_link_flags(), str(source), "-o", str(library)], _ADVICE)
 
