@@ -138,6 +138,11 @@ void wb_census(const float* weight, const float* latent, const uint8_t* mask,
 void wb_restore(float* weight, const float* latent, const uint8_t* mask, float* grad, float decay,
                 int64_t size, int threads);
 
+// Shrinks each kept weight by the largest magnitude that its group of 4 prunes, and zeroes the
+// rest. `size` is a multiple of 4.
+void wb_soft_threshold(const float* weight, const uint8_t* mask, float* soft, int64_t size,
+                       int threads);
+
 // Copies `values` to `copy`, unless that is null, and zeroes them outside the mask.
 void wb_apply_mask(float* values, const uint8_t* mask, float* copy, int64_t size, int threads);
 

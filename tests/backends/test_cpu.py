@@ -143,6 +143,23 @@ def test_selection_is_the_greedy_rule(cpu, make, transposable, by_sign):
             )
 
 
+@pytest.mark.parametrize("transposable", [False, True])
+@pytest.mark.parametrize("shape", [(2, 3, 8, 13), (1, 3, 3, 6, 9), (3, 1, 1, 4)])
+def test_a_convolutions_matrices_are_each_selected_natively(cpu, monkeypatch, shape, transposable):
+    stack = integers(*shape[::-1]).permute(*reversed(range(len(shape))))
+    expected = [greedy_mask(own.abs(), transposable=transposable) for own in stack.flatten(0, -3)]
+    monkeypatch.delattr(NM, "choose")
+    assert torch.equal(cpu.choose(stack, NM(2, 4, transposable)), torch.stack(expected).view(shape))
+
+
+@pytest.mark.parametrize("make", [torch.randn, integers, awkward])
+def test_the_native_soft_threshold_is_torchs(cpu, make):
+    for weight in (make(3, 4), make(64, 301).T, make(5, 6)):
+        mask = torch.rand(weight.shape) < 0.5
+        ours, plain = (own.soft_threshold(weight, mask, NM(2, 4)) for own in (cpu, backends.MASKED))
+        torch.testing.assert_close(ours, plain, atol=0, rtol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("shape", [(5, 7), (301, 517)])
 def test_the_passes_around_a_step(cpu, shape):
     dense, grad = torch.randn(shape), integers(*shape)

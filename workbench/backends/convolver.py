@@ -87,6 +87,12 @@ class Convolver:
         return layout.width * (2 * p.numbers + unfolded)
 
 
+def stock_gradients(p: Problem, dy: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
+    """Both of a convolution's, as autograd makes them, which is faster than one by one."""
+    geometry = _geometry(p, False, [0] * len(p.kernel))
+    return _aten.convolution_backward(dy, x, weight, None, *geometry, [True, True, False])[:2]
+
+
 def bias_gradient(dy: Tensor) -> Tensor:
     return dy.sum([0, *range(2, dy.ndim)])
 

@@ -43,9 +43,14 @@ class CpuBackend(MaskedBackend):
         return super().why_slower(weight, groups)
 
     def choose(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
-        if not (isinstance(pattern, NM) and self._selects(weight, pattern)):
+        if not (isinstance(pattern, NM) and self._selects(weight, pattern, stacks=True)):
             return super().choose(weight, pattern, by_sign)
-        return self.kernels.greedy_mask(weight, pattern.transposable, by_sign)
+        rows, transposable = weight.shape[-2], pattern.transposable
+        matrices = weight.flatten(0, -2)
+        if not (transposable and rows % pattern.m):  # then no tile would span two of them
+            return self.kernels.greedy_mask(matrices, transposable, by_sign).view(weight.shape)
+        masks = [self.kernels.greedy_mask(own, True, by_sign) for own in matrices.split(rows)]
+        return torch.cat(masks).view(weight.shape)
 
     def top(self, scores: Tensor, count: int, among: Tensor) -> Tensor:
         if _plain(scores, mask=among) and len(scores):
@@ -75,6 +80,12 @@ class CpuBackend(MaskedBackend):
         else:
             super().apply_mask_(values, mask, copy)
 
+    def soft_threshold(self, weight: Tensor, mask: Tensor, pattern: Pattern) -> Tensor:
+        in_fours = isinstance(pattern, NM) and pattern.m == 4 and weight.shape[-1] % 4 == 0
+        if in_fours and weight.is_cpu and weight.dtype == torch.float32:
+            return self.kernels.soft_threshold(weight.contiguous(), mask.contiguous())
+        return super().soft_threshold(weight, mask, pattern)
+
     def restore_(
         self,
         weight: Tensor,
@@ -99,9 +110,9 @@ class CpuBackend(MaskedBackend):
         )
         return Census(Totals(*totals), groups, rows, columns)
 
-    def _selects(self, weight: Tensor, pattern: NM) -> bool:
-        matrix = weight.ndim == 2 and weight.numel() > 0
-        return pattern._is_greedy_2to4 and matrix and not self.objection(weight)
+    def _selects(self, weight: Tensor, pattern: NM, stacks: bool = False) -> bool:
+        fits = (weight.ndim == 2 or (stacks and weight.ndim > 2)) and weight.numel() > 0
+        return pattern._is_greedy_2to4 and fits and not self.objection(weight)
 
     def self_test(self) -> None:
         """Guards against a miscompiled library, on small integers for which fp32 is exact."""

@@ -1,5 +1,6 @@
 """Every operation in plain torch: runs anywhere, and is the oracle for the other back ends."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from workbench.backends.census import Census, take_census
 from workbench.backends.convolver import STOCK
-from workbench.patterns import Pattern
+from workbench.patterns import NM, FanIn, Pattern
 from workbench.patterns._ranking import top
+from workbench.patterns._stack import from_rows, from_tiles, rows, tiles
 
 _LEAST_CHANNELS = 16  # in a group of a convolution
 
@@ -63,6 +65,12 @@ class MaskedBackend:
             copy.copy_(values)
         values.masked_fill_(~mask, 0)
 
+    def soft_threshold(self, weight: Tensor, mask: Tensor, pattern: Pattern) -> Tensor:
+        """The kept weights, each shrunk by the largest magnitude that its group prunes."""
+        size = weight.abs()
+        threshold = _largest_in_group(size.masked_fill(mask, 0), pattern)
+        return size.sub_(threshold).clamp_(min=0).copysign_(weight).masked_fill_(~mask, 0)
+
     def restore_(
         self,
         weight: Tensor,
@@ -85,6 +93,18 @@ class MaskedBackend:
         if latent is not None:
             self.restore_(dense := weight.clone(), latent, masks[0])
         return take_census(weight, dense, masks, width)
+
+
+def _largest_in_group(values: Tensor, pattern: Pattern) -> Tensor:
+    """For each entry, in a shape that broadcasts."""
+    if isinstance(pattern, NM):
+        groups = tiles(values, 1, pattern.m, 0)
+        largest = functools.reduce(torch.maximum, groups.split(1, -1))
+        return from_tiles(largest.expand_as(groups), values.shape)
+    if isinstance(pattern, FanIn):
+        matrix = rows(values)
+        return from_rows(matrix.amax(1, keepdim=True).expand_as(matrix), values.shape)
+    return values.max()
 
 
 MASKED = MaskedBackend()

@@ -48,6 +48,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_top": (c_int, [_P, _P, _N, _N, _P]),
     "wb_census": (None, [_P, _P, _P, _P, _P, _N, _N, c_int, _P, _P, _P, _P]),
     "wb_restore": (None, [_P, _P, _P, _P, c_float, _N, c_int]),
+    "wb_soft_threshold": (None, [_P, _P, _P, _N, c_int]),
     "wb_apply_mask": (None, [_P, _P, _P, _N, c_int]),
 }
 
@@ -238,6 +239,11 @@ class CpuKernels:
         self, weight: Tensor, latent: Tensor, mask: Tensor, grad: Tensor | None, decay: float
     ) -> None:
         self._call("wb_restore", weight, latent, mask, grad, decay, weight.numel())
+
+    def soft_threshold(self, weight: Tensor, mask: Tensor) -> Tensor:
+        soft = torch.empty_like(weight)
+        self._call("wb_soft_threshold", weight, mask, soft, weight.numel())
+        return soft
 
     def apply_mask(self, values: Tensor, mask: Tensor, copy: Tensor | None) -> None:
         self._call("wb_apply_mask", values, mask, copy, values.numel())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench import backends
-from workbench.backends.convolver import STOCK, Convolver, Layout
+from workbench.backends.convolver import STOCK, Convolver, Layout, stock_gradients
 from workbench.backends.cpu import CpuBackend
 from workbench.backends.cuda import choice
 from workbench.backends.cuda.lowered import Lowered
@@ -121,9 +121,15 @@ def _rehearsal(
             trial.fixed_output, convolver.fixed(own, transposed), given, own, None
         )
 
+    unruled = job.is_direct and rule.mask is rule.seed is None and not transposed
+    at_once = convolver is STOCK and unruled and p.kernel and call.of_input and call.of_weight
+
     def work() -> None:
         taken = trial.taken(own, given)
         trial.output(given, taken, None)
+        if at_once:
+            stock_gradients(p, dy, given, taken)[1].to(own.dtype)
+            return
         if call.of_input:
             trial.input_gradient(dy, given, taken, rule)
         if call.of_weight:

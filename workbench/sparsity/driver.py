@@ -105,7 +105,7 @@ class Driver:
             due = [x for x in self.peers if x.ranked_globally or x in due]
         fused = [x for x in due if self._can_fuse(x, step)]
         for layer in fused:
-            layer.prune_by_magnitude()
+            self.method._refresh_by_magnitude(layer)
         self._commit(self._propose([x for x in due if x not in fused]))
         self._conclude(bool(due))
 

@@ -159,7 +159,7 @@ class Layer:
     def _restore(self, weight: Tensor, grad: Tensor | None, decay: float) -> None:
         """An entry that someone has changed since we wrote it keeps its new value."""
         if self.latent is not None and self.written is not None:
-            weight.copy_(torch.where(weight == self.written, self.latent, weight))
+            torch.where(weight == self.written, self.latent, weight, out=weight)
         elif self.latent is not None:
             self.backend.restore_(weight, self.latent, self.mask, grad, decay)
 

@@ -102,8 +102,12 @@ class Method:
         return mask
 
     def _is_plain_magnitude(self, layer: Layer) -> bool:
-        """Whether `update` and `_effective` come to keeping the largest weights as they are."""
+        """Whether `update` comes to keeping the largest weights, so that the next can stand in."""
         return False
+
+    def _refresh_by_magnitude(self, layer: Layer) -> None:
+        """This one also does `_effective`, as keeping those weights as they are."""
+        layer.prune_by_magnitude()
 
     def _effective(self, layer: Layer) -> Tensor | None:
         """From the dense weight in the parameter. None stands for the masked weight."""
