@@ -11,7 +11,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 # Runs are compared with references in fp32, so `trainer.precision=auto` must take it everywhere.
 # This keeps torch off any bf16 instructions. Our own kernels still use them.
-os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"
+os.environ.update(ONEDNN_MAX_CPU_ISA="AVX512_CORE", MKL_ENABLE_INSTRUCTIONS="AVX512")
 if "WORKBENCH_TEST_GPU" not in os.environ:  # which `make gpu-check` sets
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -35,6 +35,11 @@ constexpr SampledTile kSampledTiles[] = {
     {1, 4, kNarrowTileBytes * 8},      // for the shortest, from L2
 };
 
+// The one to take unless a timing finds a better.
+constexpr int usual_sampled_tile(Format format) {
+  return format == Format::kLists ? 4 : kLanes == 16 && !kLoadsAreScarce ? 2 : 0;
+}
+
 // A task's part of the gradient and of its mask: a band of rows, by some blocks of columns.
 struct Region {
   Span rows;

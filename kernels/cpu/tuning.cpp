@@ -13,26 +13,36 @@
 namespace wb {
 namespace {
 
-constexpr int kRounds = 5;
-constexpr double kClearWin = 1.03, kHopeless = 1.5;
+constexpr int kRounds = 7, kRoundsForAll = 3;
+constexpr double kClearWin = 1.03, kHopeless = 1.3;
 
 std::atomic<int> forced_tile{-1};
 
-// By the best times, which another program's load disturbs least.
+double median(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  return values[values.size() / 2];
+}
+
+// Each time counts as a share of the usual tile's in the same round. Best times would not do: a
+// shared core changes its speed by half from moment to moment, and one lucky run would win.
 int race(int count, int usual, const std::function<void(int)>& run) {
-  std::vector<double> best(count, INFINITY);
+  const auto seconds = [&](int tile) {
+    const auto began = std::chrono::steady_clock::now();
+    run(tile);
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  };
+  run(usual);
+  std::vector<std::vector<double>> shares(count);
+  std::vector<double> typical(count, 1 / kClearWin);
   for (int round = 0; round < kRounds; round++) {
-    const double least = *std::min_element(best.begin(), best.end());
+    const double yardstick = seconds(usual);
     for (int tile = 0; tile < count; tile++) {
-      if (round > 1 && best[tile] > kHopeless * least) continue;
-      const auto began = std::chrono::steady_clock::now();
-      run(tile);
-      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - began;
-      best[tile] = std::min(best[tile], taken.count());
+      if (tile == usual || (round >= kRoundsForAll && typical[tile] > kHopeless)) continue;
+      shares[tile].push_back(seconds(tile) / yardstick);
+      typical[tile] = median(shares[tile]);
     }
   }
-  best[usual] /= kClearWin;
-  return std::min_element(best.begin(), best.end()) - best.begin();
+  return std::min_element(typical.begin(), typical.end()) - typical.begin();
 }
 
 }  // namespace

@@ -152,6 +152,7 @@ class RunDirectory:
             _keep_only(folder, [number for number in steps_in(folder) if number <= step])
         checkpoints.set_aside_after(self.path, step)
         (self.path / "model.safetensors").unlink(missing_ok=True)
+        self.summary.pop("dense_comparison", None)
         if reports := self.summary.get("shrink_reports"):
             self.summary["shrink_reports"] = {k: v for k, v in reports.items() if int(k) <= step}
         latest: dict[str, float] = {}
