@@ -11,6 +11,9 @@ namespace {
 constexpr double kListCost = 1.4;
 // Untimed, a block is narrow if its lists would cost this much each. Measured on Skylake.
 constexpr double kLeastNarrowCost = 8;
+// Of the blocks of lists, from the narrowest.
+constexpr int kWidths[] = {kListColumns, 2 * kListColumns, kWideColumns};
+constexpr int kPairedWidths[] = {96, 192};
 constexpr int kSampleStrips = 8, kSampleColumns = 256;
 
 // read(rows, columns, stage) writes a piece of the sample. A strip spends two multiply-adds on a
@@ -55,8 +58,7 @@ struct Blank : Reader, Writer {
 
 // The width of the blocks, by timing a corner of the weight, which is packed into `packed`.
 int list_block_columns(const Weight& weight, double cost, Packed& packed) {
-  constexpr int kWidths[] = {kListColumns, 2 * kListColumns, kWideColumns}, kPanels = 4;
-  constexpr int kPairedWidths[] = {96, 192};
+  constexpr int kPanels = 4;
   const int usual = cost * kListColumns < kLeastNarrowCost;
   // A block's edges decide which non-zeros are paired, and that may change how a sum is rounded.
   if (is_paired(weight.product_type)) return kPairedWidths[usual];
@@ -104,7 +106,8 @@ Costs costs(const uint8_t* mask, int64_t rows, int64_t stride) {
 }
 
 int64_t packed_bytes(int64_t rows, int64_t columns, int64_t taps) {
-  int64_t body = ListLayout({rows, columns, Format::kLists, kListColumns}).bytes();
+  const int narrowest = std::min(kWidths[0], kPairedWidths[0]);
+  int64_t body = ListLayout({rows, columns, Format::kLists, narrowest}).bytes();
   for (const bool paired : {false, kHasPairs}) {
     body = std::max(body, StripLayout(as_strips(rows, columns, taps, paired, 0)).bytes());
   }
