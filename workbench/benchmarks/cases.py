@@ -105,7 +105,7 @@ def with_rivals(
     """Adds a CPU's other dense set-ups, by `work_of` a copy of the model and a precision."""
     copies = {rival: rival.copy_of(model) for rival in other_rivals(precision)}
     rivals = {r: work_of(own, r.precision) for r, own in copies.items() if own is not None}
-    return replace(case, stock=stock_rival(precision), rivals=case.rivals | rivals)
+    return replace(case, stock=stock_rival(precision), rivals=rivals)
 
 
 def with_onednn(case: Case, work: Callable[[], Work]) -> Case:

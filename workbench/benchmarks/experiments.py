@@ -3,6 +3,7 @@
 import math
 import timeit
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from workbench import _paths
 from workbench._errors import InputError, say
@@ -24,21 +25,9 @@ def against_dense(words: Sequence[str]) -> Iterator[Case]:
         steps = {rival: dense_step(experiment, rival) for rival in rivals_of(experiment)}
         rivals = {rival: repeated(step, count) for rival, step in steps.items() if step}
         stock, size = next(iter(rivals)), experiment.settings.trainer.batch_size
-        name, works = (
-            f"step of {' '.join(request.overrides)}",
-            (rivals.pop(stock), repeated(ours, count)),
-        )
-        yield Case(
-            name,
-            "against method=dense",
-            size,
-            *works,
-            None,
-            count,
-            stock,
-            rivals,
-            limit_of(experiment),
-        )
+        name, dense = f"step of {' '.join(request.overrides)}", rivals.pop(stock)
+        case = Case(name, "against method=dense", size, dense, repeated(ours, count), None, count)
+        yield replace(case, stock=stock, rivals=rivals, limit=limit_of(experiment))
 
 
 def shipped_against_dense(only: Sequence[str] | None = None) -> Iterator[Case]:

@@ -26,9 +26,7 @@ class SSTE(STE):
         return "each group to have one threshold: use N:M without the t, 'unstructured' or 'fan_in'"
 
     def _refresh_by_magnitude(self, layer: Layer) -> None:
-        layer.set_mask(
-            layer.unstack(layer.backend.choose(layer.stack(layer.weight), layer.pattern))
-        )
+        layer.set_mask(layer.best_mask())
 
     def _effective(self, layer: Layer) -> Tensor:
         weight, mask = layer.stack(layer.weight), layer.stack(layer.mask)
