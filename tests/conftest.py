@@ -13,7 +13,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 # This keeps torch off any bf16 instructions. Our own kernels still use them.
 os.environ.update(ONEDNN_MAX_CPU_ISA="AVX512_CORE", MKL_ENABLE_INSTRUCTIONS="AVX512")
 if "WORKBENCH_TEST_GPU" not in os.environ:  # which `make gpu-check` sets
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
 @pytest.fixture(autouse=True)
