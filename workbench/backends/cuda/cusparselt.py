@@ -23,9 +23,14 @@ class CusparseltBackend(TensorCoreBackend):
             raise BackendError(f"{gpu.name} has no sparse tensor cores, which came with sm_80.")
         if not gpu.has_cusparselt():
             raise BackendError(f"torch {torch.__version__} was built without cuSPARSELt.")
-        backend = cls(gpu)
-        backend.self_test()
-        return backend
+        return cls(gpu)
+
+    def build_id(self) -> str:
+        return f"cuSPARSELt {torch.backends.cusparselt.version()}, torch {torch.__version__}"
+
+    def test_own_kernels(self) -> None:
+        """Raises BackendError unless the products are exact. cuSPARSELt picks its own kernels."""
+        self.self_test()
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, kept: Tensor | None

@@ -1,7 +1,5 @@
 """Our prune-and-pack kernel, and CUTLASS's sparse GEMMs."""
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -9,9 +7,9 @@ import torch
 from torch import Tensor
 
 from workbench.backends import rules
-from workbench.backends.cuda.tensor_cores import ELEMENTS, TensorCoreBackend
+from workbench.backends.cuda import cutlass_checks
+from workbench.backends.cuda.tensor_cores import TensorCoreBackend
 from workbench.backends.cuda.tuning import TileTuner
-from workbench.backends.masked import MASKED
 from workbench.native import cuda, cuda_build
 from workbench.native.gpu import Gpu
 from workbench.patterns import NM, Pattern
@@ -31,13 +29,18 @@ class CutlassBackend(TensorCoreBackend):
     @classmethod
     def load(cls, gpu: Gpu) -> "CutlassBackend":
         kernels = cuda.CudaKernels(cuda_build.build(cuda_build.architecture(gpu.capability)), gpu)
-        tiles = kernels.tiles()
-        for tile in tiles:
-            cls(kernels, [tile]).self_test()
-        backend = cls(kernels, tiles)
-        backend._test_masks()
-        backend._test_estimate()
-        return backend
+        return cls(kernels, kernels.tiles())
+
+    def build_id(self) -> str:
+        return self.kernels.path.name
+
+    def test_own_kernels(self) -> None:
+        """Raises BackendError unless every kernel that can be chosen gives exact results."""
+        # With one tile shape to choose from, nothing is timed.
+        forced = [type(self)(self.kernels, [tile]) for tile in self.kernels.tiles()]
+        for backend in forced:
+            backend.self_test()
+        cutlass_checks.check_all(forced[0])
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, kept: Tensor | None
@@ -95,57 +98,6 @@ class CutlassBackend(TensorCoreBackend):
         self.kernels.select(weight, pattern == rules.PRUNED_TO, by_sign, pruned=pruned)
         return pruned
 
-    def prune_(self, weight: Tensor, pattern: Pattern, mask: Tensor, copy: Tensor | None) -> None:
-        if not self._selects(weight, pattern, by_sign=False):
-            return super().prune_(weight, pattern, mask, copy)
-        self.kernels.select(weight, pattern == rules.PRUNED_TO, mask=mask, pruned=weight, copy=copy)
-
-    def restore_(
-        self,
-        weight: Tensor,
-        latent: Tensor,
-        mask: Tensor,
-        grad: Tensor | None = None,
-        decay: float = 0.0,
-    ) -> None:
-        numbers = [weight, latent] if grad is None else [weight, latent, grad]
-        flat = all(map(functools.partial(_is_flat_like, weight), [*numbers, mask]))
-        if flat and all(t.dtype == weight.dtype for t in numbers) and not self.objection(weight):
-            self.kernels.restore(weight, latent, mask, grad, decay)
-        else:
-            super().restore_(weight, latent, mask, grad, decay)
-
     def _selects(self, weight: Tensor, pattern: Pattern, by_sign: bool) -> bool:
         known = pattern == rules.PRUNED_TO or (pattern == NM(2, 4) and not by_sign)
         return known and weight.ndim == 2 and weight.numel() > 0 and not self.objection(weight)
-
-    def _test_masks(self) -> None:
-        """The kernels of the optimizer's hooks, against plain torch on the CPU."""
-        generator = torch.Generator().manual_seed(0)
-        start = torch.randint(-9, 10, (2, 134, 264), generator=generator, device="cpu")
-        for dtype, pattern in itertools.product(
-            (*ELEMENTS, torch.float32), (NM(2, 4), rules.PRUNED_TO)
-        ):
-            results = []
-            for backend, device in ((self, self.gpu.device), (MASKED, "cpu")):
-                weight, grad = start.to(device, dtype)
-                mask, latent = torch.empty_like(weight, dtype=torch.bool), torch.empty_like(weight)
-                backend.prune_(weight, pattern, mask, latent)
-                pruned = weight.clone()
-                backend.restore_(weight, latent, mask, grad, 0.5)
-                results.append(torch.stack([mask.to(dtype), pruned, weight, grad]))
-            self.require_equal(results[0], results[1], f"{pattern} masks, {dtype}")
-
-    def _test_estimate(self) -> None:
-        generator = torch.Generator().manual_seed(0)
-        dy = torch.randint(-9, 10, (134, 261), generator=generator, device="cpu")
-        draws = torch.rand(34, 261, generator=generator, dtype=torch.float32, device="cpu")
-        for dtype in ELEMENTS:
-            ours = self.estimate(dy.to(self.gpu.device, dtype), draws.to(self.gpu.device))
-            self.require_equal(ours, super().estimate(dy.to(dtype), draws), f"MVUE, {dtype}")
-
-
-def _is_flat_like(weight: Tensor, tensor: Tensor) -> bool:
-    same = tensor.shape == weight.shape and tensor.device == weight.device and not tensor.is_sparse
-    whole_vectors = tensor.numel() > 0 and tensor.numel() % cuda.VECTOR == 0
-    return same and whole_vectors and tensor.is_contiguous() and cuda.is_aligned(tensor)

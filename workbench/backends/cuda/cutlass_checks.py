@@ -1,0 +1,89 @@
+"""The part of `cutlass`'s self-test that is for our own kernels, against plain torch on the CPU."""
+
+import itertools
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from workbench.backends import rules
+from workbench.backends.cuda.tensor_cores import ELEMENTS
+from workbench.backends.masked import MASKED
+from workbench.backends.mvue import estimate_rows
+from workbench.native import cuda
+from workbench.patterns import NM
+
+if TYPE_CHECKING:
+    from workbench.backends.cuda.cutlass import CutlassBackend
+
+_SHAPE = 134, 261  # ragged, and several blocks each way
+_SOURCES = [(source, dtype) for dtype in ELEMENTS for source in (dtype, torch.float32)]
+
+
+def check_all(backend: "CutlassBackend") -> None:
+    for check in (_select, _prune_and_pack, _held_mask, _repair, _estimate):
+        check(backend)
+
+
+def _integers(rows: int, columns: int, most: int) -> Tensor:
+    """With ties, and zeros of both signs."""
+    generator = torch.Generator().manual_seed(rows)
+    sizes, signs = (
+        torch.randint(end, (rows, columns), generator=generator, dtype=torch.float32, device="cpu")
+        for end in (most + 1, 2)
+    )
+    return sizes * (1 - 2 * signs)
+
+
+def _select(backend: "CutlassBackend") -> None:
+    start = _integers(*_SHAPE, 9)
+    kinds = (NM(2, 4), False), (rules.PRUNED_TO, False), (rules.PRUNED_TO, True)
+    for dtype, kind in itertools.product((*ELEMENTS, torch.float32), kinds):
+        weight, part = start.to(backend.gpu.device, dtype), f"{kind[0]} masks, {dtype}"
+        backend.require_equal(backend.choose(weight, *kind), MASKED.choose(start, *kind), part)
+        backend.require_equal(backend.pruned(weight, *kind), MASKED.pruned(start, *kind), part)
+
+
+def _both_products(
+    backend: "CutlassBackend", weight: Tensor, rule: int, meant: Tensor, mend: bool, part: str
+) -> None:
+    """Packs W and W^T from each kind of source, and expects the products by `meant`."""
+    device = backend.gpu.device
+    for source, dtype in _SOURCES:
+        own = weight.to(device, source)
+        across = own.new_empty(cuda.packed_bytes(*own.shape), dtype=torch.uint8)
+        packed = backend.kernels.pack(own, rule, dtype, across)
+        for operand, matrix, dense in ((packed, own, meant), (across, own.T, meant.T)):
+            x, bias = _integers(19, dense.shape[1], 1), _integers(1, len(dense), 2)[0]
+            check = "on the device" if mend else None
+            y = backend.product(x.to(device, dtype), operand, matrix, bias.to(device, dtype), check)
+            backend.require_equal(y, x @ dense.T + bias, f"{part}, {source} to {dtype}")
+            flagged = cuda.overfull_flags(operand, *own.shape).any()
+            backend.require_equal(flagged, torch.tensor(mend, device="cpu"), f"flags of {part}")
+
+
+def _prune_and_pack(backend: "CutlassBackend") -> None:
+    weight = _integers(*_SHAPE, 2)
+    for rule in (cuda.BY_MAGNITUDE, cuda.BY_SIGN):
+        pruned = MASKED.pruned(weight, rules.PRUNED_TO, rule == cuda.BY_SIGN)
+        _both_products(backend, weight, rule, pruned, False, "pruning while packing")
+
+
+def _held_mask(backend: "CutlassBackend") -> None:
+    weight = _integers(*_SHAPE, 2)
+    weight *= MASKED.choose(weight, rules.PRUNED_TO)  # which leaves -0.0 where it prunes a negative
+    _both_products(backend, weight, cuda.NON_ZEROS, weight, False, "a held mask")
+
+
+def _repair(backend: "CutlassBackend") -> None:
+    weight = MASKED.pruned(_integers(*_SHAPE, 2), rules.PRUNED_TO)
+    weight[128:132, 252:256] = 1
+    _both_products(backend, weight, cuda.NON_ZEROS, weight, True, "a write outside the mask")
+
+
+def _estimate(backend: "CutlassBackend") -> None:
+    dy, generator = _integers(*_SHAPE, 9), torch.Generator().manual_seed(0)
+    draws = torch.rand(34, dy.shape[1], generator=generator, dtype=torch.float32, device="cpu")
+    for dtype in ELEMENTS:
+        ours = backend.estimate(dy.to(backend.gpu.device, dtype), draws.to(backend.gpu.device))
+        backend.require_equal(ours, estimate_rows(dy.to(dtype), draws), f"MVUE, {dtype}")
