@@ -10,7 +10,7 @@ from tests.processes import TINY, python
 from workbench import backends
 from workbench._timing import interleave
 from workbench.backends import dense
-from workbench.benchmarks.cases import Case
+from workbench.benchmarks.case import Case
 from workbench.benchmarks.command import bench_command
 from workbench.benchmarks.patterns import CURVE
 from workbench.benchmarks.rows import speed_row, tables
@@ -37,6 +37,25 @@ def test_a_wrong_result_is_not_timed(group, monkeypatch):
     )
     with pytest.raises(wb.BackendError, match="differs from stock torch"):
         bench_command(["--quick", "--only", group])
+
+
+def test_a_run_that_stops_keeps_its_rows(monkeypatch):
+    def one_then_stop(group, sizes):
+        yield Case("first", "8x8", 1, list, list, 0)
+        assert len(json.loads(Path("speed.json").read_text())["speed"]) == 1
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("workbench.benchmarks.command.cases", one_then_stop)
+    with pytest.raises(KeyboardInterrupt):
+        bench_command(["--only", "layer", "--rounds", "2", "--json", "speed.json"])
+    results = json.loads(Path("speed.json").read_text())
+    assert [row["work"] for row in results["speed"]] == ["first"] and not results["complete"]
+
+
+def test_json_through_a_link_leaves_the_link():
+    Path("link.json").symlink_to("speed.json")
+    bench_command(["--quick", "--only", "small", "--rounds", "2", "--json", "link.json"])
+    assert Path("link.json").is_symlink() and json.loads(Path("speed.json").read_text())["complete"]
 
 
 def test_the_views_on_request(capsys):

@@ -1,7 +1,6 @@
 """The real libraries, read with NVIDIA's tools; and the host's, under the sanitizers."""
 
 import ctypes
-import json
 import re
 from pathlib import Path
 
@@ -10,10 +9,8 @@ import torch
 
 import workbench as wb
 from tests.cuda import host
-from tests.cuda.gpu_check import targets
 from tests.processes import CHECKOUT, python, run
 from workbench.backends.cuda.cutlass import CutlassBackend
-from workbench.benchmarks.command import bench_command
 from workbench.benchmarks.gpu_cases import SIZES
 from workbench.harness import program
 from workbench.harness.cases import CASES
@@ -151,12 +148,3 @@ short = torch.empty(cuda.packed_bytes(8, 8) - 1, dtype=torch.uint8)
 kernels.pack(torch.zeros(8, 8), cuda.BY_MAGNITUDE, torch.bfloat16, short)
 """
     assert "heap-buffer-overflow" in sanitized("-c", script, status=1).stderr
-
-
-@pytest.mark.parametrize("backend", ["cutlass", "cusparselt"])
-def test_the_benchmark_runs(pretend, backend):
-    pretend("sm_90a")
-    bench_command(["--backend", backend, "--quick", "--rounds", "2", "--json", "speed.json"])
-    rows = json.loads(Path("speed.json").read_text())["speed"]
-    assert len(rows) == (6 if backend == "cutlass" else 4)
-    assert len(targets(rows)) == (3 if backend == "cutlass" else 2)

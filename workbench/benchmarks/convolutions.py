@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.benchmarks.cases import Case, both_ways, compare, layer_work
+from workbench.benchmarks.case import Case, compare
+from workbench.benchmarks.layers import both_ways, layer_work
 from workbench.benchmarks.memory import in_fresh_process, peak_bytes
 from workbench.benchmarks.patterns import Recipe
 from workbench.sparsity.sparsify import sparsify

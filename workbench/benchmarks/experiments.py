@@ -1,40 +1,59 @@
 """The training step of a whole experiment, beside the same model's dense one."""
 
 import math
-import timeit
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from workbench import _paths
-from workbench._errors import InputError, say
-from workbench.benchmarks.cases import Case, repeated
+from workbench._errors import InputError
+from workbench.benchmarks.case import Case, Unmeasured, repeated
+from workbench.benchmarks.stand_ins import stand_ins
 from workbench.training.config import compose_job, parse_request
 from workbench.training.dense_comparison import dense_step, limit_of, own_step, rivals_of
+from workbench.training.given import Given
 from workbench.training.launch import prepared
 
-_SECONDS = 0.2  # of one timing, since a small model's step is too short to time alone
+# Of one timing, since a small model's step is too short to time alone. A GPU's are repeated.
+_SECONDS, _GPU_SECONDS = 0.2, 0.02
 
 
-def against_dense(words: Sequence[str]) -> Iterator[Case]:
-    """At the target sparsity from the start, and in the precision that the run would take."""
+def against_dense(
+    words: Sequence[str], on_gpu: bool = False, smaller: Sequence[str] = ()
+) -> Iterator[Case]:
+    """At the target sparsity from the start, and in the precision that the run would take.
+
+    On a GPU, whose machine may have no network, whatever a run would download has a stand-in.
+    """
     request = parse_request(words)
-    overrides = [*request.overrides, "trainer.device=cpu", "wandb.mode=disabled"]
-    with prepared(compose_job(request, overrides)) as experiment:
-        (ours := own_step(experiment))()  # which brings the masks to their target
-        count = math.ceil(_SECONDS / timeit.timeit(ours, number=1))
+    fixed = f"trainer.device={'auto' if on_gpu else 'cpu'}", "trainer.eval_before=false"
+    config = compose_job(request, [*request.overrides, *smaller, *fixed, "wandb.mode=disabled"])
+    given = stand_ins(config) if on_gpu else Given()
+    name = f"step of {' '.join(request.overrides)}"
+    name += f", with random {' and '.join(given.names())}" * bool(given.names())
+    with prepared(config, given) as experiment:
+        ours, hardware = own_step(experiment), experiment.hardware
+        # The first step brings the masks to their target, and the second chooses the back ends.
+        repeated(ours, 2)()
+        began = hardware.mark()
+        ours()
+        once = hardware.seconds(began, hardware.mark())
+        count = math.ceil((_GPU_SECONDS if on_gpu else _SECONDS) / once)
         steps = {rival: dense_step(experiment, rival) for rival in rivals_of(experiment)}
         rivals = {rival: repeated(step, count) for rival, step in steps.items() if step}
         stock, size = next(iter(rivals)), experiment.settings.trainer.batch_size
-        name, dense = f"step of {' '.join(request.overrides)}", rivals.pop(stock)
+        dense = rivals.pop(stock)
         case = Case(name, "against method=dense", size, dense, repeated(ours, count), None, count)
         yield replace(case, stock=stock, rivals=rivals, limit=limit_of(experiment))
 
 
-def shipped_against_dense(only: Sequence[str] | None = None) -> Iterator[Case]:
-    """`auto` should never lose."""
+def shipped_against_dense(
+    only: Sequence[str] | None = None, on_gpu: bool = False, smaller: Sequence[str] = ()
+) -> Iterator[Case | Unmeasured]:
+    """`auto` should never lose. Only a CPU's lack of data is an excuse, and a missing package."""
+    excuses = (ModuleNotFoundError,) if on_gpu else (ModuleNotFoundError, InputError)
     for path in sorted(_paths.shipped("conf").glob("exp/*.yaml")):
         if only is None or path.stem in only:
             try:
-                yield from against_dense([f"+exp={path.stem}"])
-            except (InputError, ModuleNotFoundError) as error:
-                say(f"not measuring {path.stem}: {error}")
+                yield from against_dense([f"+exp={path.stem}"], on_gpu, smaller)
+            except excuses as error:
+                yield Unmeasured(f"step of +exp={path.stem}", str(error))

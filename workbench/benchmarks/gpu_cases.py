@@ -1,7 +1,8 @@
 """What is timed on a GPU, in bf16 beside cuBLAS. Each result is checked before it is timed."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,22 +10,32 @@ from torch import Tensor, nn
 from workbench import backends
 from workbench.backends import rules
 from workbench.backends.cuda.cutlass import CutlassBackend
-from workbench.benchmarks.cases import (
-    Case,
-    Shape,
-    Sizes,
-    compare,
-    layer_case,
-    shape_name,
-    step_case,
-)
+from workbench.benchmarks.case import Case, Shape, Sizes, Unmeasured, compare, repeated, shape_name
+from workbench.benchmarks.layers import layer_case
+from workbench.benchmarks.patterns import Recipe, recipe_case
+from workbench.benchmarks.steps import step_case
 from workbench.native import cuda
 from workbench.native.gpu import Gpu
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
 from workbench.patterns import make_mask
 from workbench.training.hardware import GpuHardware
 
-GROUPS = ("pack", "forward", "layer", "activation", "step")
+_OF_TENSOR_CORES = "forward", "layer", "activation", "patterns", "step", "graphs"
+GROUPS = {
+    "cutlass": ("pack", *_OF_TENSOR_CORES),
+    "cusparselt": ("pack", *_OF_TENSOR_CORES),  # it has no pack kernel, and so no such row
+    "triton": ("blocks",),
+    "auto": ("auto",),
+}
+# The speed-ups that an H100 should show. A layer under wb.sparsify is timed with all its hooks.
+H100_TARGETS = {"pack": 0.7, "forward": 1.35, "layer": 1.15, "step": 1.1, "auto": 0.9}
+_RECIPES = {
+    "patterns": {
+        Recipe("2:4t", straight_through=True): 1.15,
+        Recipe("2:4t", straight_through=True, mvue=True): 1.35,
+    },
+    "blocks": {Recipe("block:64x64", 0.9): 3.0},
+}
 SIZES = Sizes(13_008, ((4096, 1024), (1024, 4096)), width=1024, depth=4, context=271)
 _DTYPE = torch.bfloat16
 _REPEATS = 20  # in one graph, so that launching it does not count
@@ -72,27 +83,33 @@ def _product(gpu: Gpu, name: str, shape: Shape, tokens: int) -> Case:
         ours = functools.partial(torch._cslt_sparse_mm, packed, x.T, bias, transpose_result=True)
     work = "product, packed beforehand"
     error = compare(work, [ours()], [dense()])
-    graphs = _repeated(gpu, dense), _repeated(gpu, ours)
-    return Case(work, shape_name(shape), tokens, *graphs, error, _REPEATS)
-
-
-def _repeated(gpu: Gpu, work: Callable[[], Tensor]) -> Callable[[], object]:
-    def repeat() -> None:
-        for _ in range(_REPEATS):
-            work()
-
-    return gpu.captured(repeat)
+    graphs = [gpu.captured(repeated(own, _REPEATS)) for own in (dense, ours)]
+    return Case(work, shape_name(shape), tokens, graphs[0], graphs[1], error, _REPEATS)
 
 
 def cases(group: str, sizes: Sizes, gpu: Gpu, name: str) -> Iterator[Case]:
-    backend = backends.resolve(name, gpu.device)
+    hardware, target = GpuHardware(gpu, "bf16"), H100_TARGETS.get(group)
+    if group in ("step", "graphs"):
+        case = step_case(sizes, name, hardware, graphs=group == "graphs")
+        yield replace(case, h100_target=target)
     for shape in sizes.shapes:
-        if group == "pack" and isinstance(backend, CutlassBackend):
-            yield from (_pack(backend, shape, dtype) for dtype in (_DTYPE, torch.float32))
+        if group == "pack":
+            if isinstance(backend := backends.resolve(name, gpu.device), CutlassBackend):
+                yield replace(_pack(backend, shape, _DTYPE), h100_target=target)
+                yield _pack(backend, shape, torch.float32)
         elif group == "forward":
-            yield _product(gpu, name, shape, sizes.tokens)
+            yield replace(_product(gpu, name, shape, sizes.tokens), h100_target=target)
         elif group in ("layer", "activation"):
             cls = SemiSparseLinear if group == "layer" else SemiSparseActivationLinear
-            yield layer_case(shape, sizes.tokens, name, gpu.device, _DTYPE, cls)
-    if group == "step":
-        yield step_case(sizes, name, GpuHardware(gpu, "bf16"))
+            yield replace(layer_case(shape, sizes.tokens, name, hardware, cls), h100_target=target)
+        for recipe, own in _RECIPES.get(group, {}).items():
+            yield replace(recipe_case(recipe, shape, sizes.tokens, hardware, name), h100_target=own)
+
+
+def experiment_cases(
+    only: Sequence[str] | None = None, smaller: Sequence[str] = ()
+) -> Iterator[Case | Unmeasured]:
+    from workbench.benchmarks.experiments import shipped_against_dense  # which needs Hydra
+
+    for case in shipped_against_dense(only, on_gpu=True, smaller=smaller):
+        yield replace(case, h100_target=H100_TARGETS["auto"]) if isinstance(case, Case) else case

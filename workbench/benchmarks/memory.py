@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from workbench.benchmarks.cases import Sizes, gpt_batch, gpt_learner
+from workbench.benchmarks.case import Sizes
+from workbench.benchmarks.steps import gpt_batch, gpt_learner
 
 _STEPS = 4
 

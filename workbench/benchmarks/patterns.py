@@ -13,23 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from workbench._errors import BackendError
 from workbench.backends import onednn
-from workbench.benchmarks.cases import (
-    Case,
-    Shape,
-    Sizes,
-    Work,
-    both_ways,
-    compare,
-    layer_work,
-    repeated,
-    shape_name,
-    with_onednn,
-    with_rivals,
-)
+from workbench.benchmarks.case import CPU, Case, Shape, Sizes, Work, compare, repeated, shape_name
+from workbench.benchmarks.dense_rivals import with_onednn, with_rivals
+from workbench.benchmarks.layers import both_ways, layer_work, random_linear
 from workbench.patterns import parse_pattern
 from workbench.sparsity import methods
 from workbench.sparsity.sparsify import sparsify
+from workbench.training.hardware import Hardware
 from workbench.training.rivals import speed_limit
 
 
@@ -81,34 +73,41 @@ def _sparse_work(layer: nn.Module, recipe: Recipe, backend: str, passes_of: Any)
     passes = passes_of(layer := copy.deepcopy(layer))
     optimizer = _Still(layer.parameters(), {})
     method = methods.SRSTE(mvue=recipe.mvue) if recipe.straight_through else "magnitude"
-    sparsify(layer, optimizer, method, recipe.pattern, recipe.sparsity, backend=backend)
+    sparsifier = sparsify(
+        layer, optimizer, method, recipe.pattern, recipe.sparsity, backend=backend
+    )
 
     def work() -> list[Tensor]:
         results = passes()
         optimizer.step()
         return results
 
-    return work, layer.weight
+    return work, sparsifier, layer.weight
 
 
-def recipe_case(recipe: Recipe, shape: Shape, tokens: int, precision: str = "fp32") -> Case:
-    layer = nn.Linear(shape[1], shape[0])
-    x, dy = torch.randn(tokens, shape[1], requires_grad=True), torch.randn(tokens, shape[0])
+def recipe_case(
+    recipe: Recipe, shape: Shape, tokens: int, hardware: Hardware = CPU, backend: str = "cpu"
+) -> Case:
+    layer, x, dy = random_linear(shape, tokens, hardware)
 
-    def passes_of(own: nn.Module, precision: str = precision) -> Work:
+    def passes_of(own: nn.Module, precision: str = hardware.precision) -> Work:
         return layer_work(own, x, dy, precision)
 
-    (ours, weight), (masked, _) = (
-        _sparse_work(layer, recipe, backend, passes_of) for backend in ("cpu", "masked")
+    (ours, sparsifier, weight), (masked, *_) = (
+        _sparse_work(layer, recipe, own, passes_of) for own in (backend, "masked")
     )
     name, peers = f"forward + backward, {recipe}", {"masked": masked}
     error = compare(name, ours(), masked())
-    if precision == "fp32" and not recipe.straight_through:
+    case = Case(name, shape_name(shape), tokens, passes_of(layer), ours, error, limit=recipe.limit)
+    if hardware.runs_ahead:
+        if (record := sparsifier.report()["weight"]).backend != backend:
+            raise BackendError(f"{name} ran on {record.backend}, not on {backend}: {record.note}.")
+        return case
+    if hardware.precision == "fp32" and not recipe.straight_through:
         peers["CSR"] = _csr_work(weight.detach(), layer.bias.detach(), x.detach(), dy)
         if importlib.util.find_spec("sparseprop"):
             peers["SparseProp"] = _sparseprop_work(weight.detach(), layer.bias.detach(), x, dy)
-    case = Case(name, shape_name(shape), tokens, passes_of(layer), ours, error)
-    return with_rivals(replace(case, peers=peers, limit=recipe.limit), precision, layer, passes_of)
+    return with_rivals(replace(case, peers=peers), hardware, layer, passes_of)
 
 
 def _csr_work(weight: Tensor, bias: Tensor, x: Tensor, dy: Tensor) -> Work:
@@ -130,7 +129,7 @@ def _sparseprop_work(weight: Tensor, bias: Tensor, x: Tensor, dy: Tensor) -> Wor
 
 def pattern_cases(recipes: tuple[Recipe, ...], sizes: Sizes) -> Iterator[Case]:
     for recipe in recipes:
-        yield from (recipe_case(recipe, s, sizes.tokens, sizes.precision) for s in sizes.shapes)
+        yield from (recipe_case(recipe, s, sizes.tokens, sizes.hardware) for s in sizes.shapes)
 
 
 def served_cases(side: int, batches: tuple[int, ...] = (1, 8, 64)) -> Iterator[Case]:

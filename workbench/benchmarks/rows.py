@@ -6,11 +6,13 @@ from typing import Any
 
 from workbench._table import table
 from workbench._timing import interleave
-from workbench.benchmarks.cases import Case
+from workbench.benchmarks.case import Case
+from workbench.native.gpu import Gpu
 from workbench.training.rivals import Rival
 
 Row = dict[str, Any]
 _PEER_SHARE = 6  # peers can be many times slower, and so get this many times fewer rounds
+_GPU_REPEATS = 5  # calls in one timing, so that the host gets ahead as it does in training
 
 
 def timed_on_cpu(case: Case, rounds: int) -> Row:
@@ -22,6 +24,10 @@ def timed_on_cpu(case: Case, rounds: int) -> Row:
         gains = (statistics.median(d / p for d, p in zip(dense, own, strict=True)) for own in peers)
         row["peers"] = dict(zip(case.peers, gains, strict=True))
     return row
+
+
+def timed_on_gpu(case: Case, gpu: Gpu, rounds: int) -> Row:
+    return speed_row(case, gpu.interleave([case.dense, case.ours], rounds, _GPU_REPEATS))
 
 
 def speed_row(case: Case, times: list[list[float]]) -> Row:
@@ -51,6 +57,7 @@ def speed_row(case: Case, times: list[list[float]]) -> Row:
         "rivals": [{**rival._asdict(), "speedup": gain} for rival, gain in gains.items()],
         "error": case.error,
         "peers": {},
+        **({"h100_target": case.h100_target} if case.h100_target else {}),
     }
 
 
@@ -82,6 +89,7 @@ _TABLES: dict[str, dict[str, Any]] = {
         "error": ("{:.0e}", "error"),
         "peers": lambda row: ", ".join(f"{name} {x:.2f}x" for name, x in row["peers"].items()),
     },
+    "unmeasured": {"not measured": "work", "because": "reason"},
     "scaling": {
         "layer": "work",
         "shape": "shape",
@@ -125,6 +133,8 @@ def tables(results: dict[str, Any]) -> str:
     form = "{gpu}, {backend}" if on_gpu else "{processor}, {instruction_set}, {threads} threads"
     parts = [f"{form.format(**environment)}, torch {environment['versions']['torch']}"]
     for name, columns in _TABLES.items():
+        if on_gpu and name == "speed":
+            columns = {**columns, "H100 target": lambda row: str(row.get("h100_target", ""))}
         cells = [
             own if callable(own) else _cell("{}", own) if isinstance(own, str) else _cell(*own)
             for own in columns.values()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench._timing import interleave
-from workbench.benchmarks.cases import Case, Shape, Work, shape_name
+from workbench.benchmarks.case import Case, Shape, Work, shape_name
 from workbench.benchmarks.patterns import Recipe, recipe_case
 
 _RECIPES = Recipe("2:4t"), Recipe("unstructured", 0.9)

@@ -117,6 +117,17 @@ class Gpu:
 
         return receive
 
+    def graphs_replayed(self) -> int:
+        """How many graphs torch.compile has replayed since `cudagraph_mark_step_begin`."""
+        # torch has no public way to ask, and falls back to plain launches without an error.
+        from torch._inductor.cudagraph_trees import ExecutionState, get_manager
+
+        trees = get_manager(self.index, create_if_none_exists=False)
+        if trees is None or trees.current_node is None or trees.in_new_torch_compile_invocation():
+            return 0
+        replays = trees.path_state is ExecutionState.EXECUTION
+        return len(list(trees.current_node._path_from_root)) if replays else 0
+
     def captured(self, work: Work) -> Work:
         """`work` as a CUDA graph, which replays with no Python in between."""
         with self.selected():

@@ -21,6 +21,7 @@ def closing_table(run: Run, wandb: str) -> str:
     rows = [
         *((name, _stages(metrics, name)) for name in names),
         *_speeds(summary, history),
+        *([("CUDA graphs", _graphs(**summary["cuda_graphs"]))] if "cuda_graphs" in summary else []),
         *(("shrunk", _shrunk(row)) for row in history if "shrink/difference" in row),
         ("run", str(run.path)),
         ("W&B", wandb),
@@ -67,6 +68,15 @@ def _versus(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if race["weak_baseline"]:
             limit = f"these masks allow at most {race['limit']:.2f}x"
             yield "weak baseline", f"{limit}, so dense {own} is slow here, or the timing was noisy"
+
+
+def _graphs(passes: int, replayed: int, graphs: int) -> str:
+    if not replayed:
+        return f"none was replayed in {passes} passes"
+    return (
+        f"{graphs} a pass, replayed in {replayed} of {passes} passes; "
+        "clipping, the optimizer and the masks ran outside them"
+    )
 
 
 def _shrunk(row: dict[str, float]) -> str:

@@ -93,5 +93,7 @@ def _gain(experiment: Experiment, ours: Step, rival: Rival) -> dict[Rival, float
     """Dense time over ours. Only one rival's copy of the model is alive at a time."""
     if (dense := dense_step(experiment, rival)) is None:
         return {}
+    for step in (dense, ours) * experiment.learner.unsettled_steps:
+        step()
     times = experiment.hardware.interleave([dense, ours], _ROUNDS, _SECONDS)
     return {rival: statistics.median(d / o for d, o in zip(*times, strict=True))}

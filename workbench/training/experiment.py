@@ -130,7 +130,9 @@ class Experiment:
         switches = Switches(trainer.accumulate, trainer.activation_checkpointing, trainer.compile)
         if ranks.count > 1:
             weight = self.own_samples * ranks.count / trainer.batch_size
-            switches = dataclasses.replace(switches, replicated=not self.sharded, weight=weight)
+            switches = dataclasses.replace(
+                switches, replicated=not self.sharded, ranks=ranks.count, weight=weight
+            )
         hardware = hardware or self.hardware
         return Learner(model, optimizer, self.task, trainer.clip_norm, hardware, switches)
 

@@ -42,6 +42,7 @@ class Hardware:
     """The CPU, where each operation has ended when it returns."""
 
     runs_ahead = False  # whether reading a result makes the host wait
+    gpu: gpus.Gpu | None = None
 
     def __init__(self, device: torch.device, precision: str) -> None:
         self.device, self.precision = device, precision
@@ -81,30 +82,31 @@ class Hardware:
 
 class GpuHardware(Hardware):
     runs_ahead = True
+    gpu: gpus.Gpu
 
     def __init__(self, gpu: gpus.Gpu, precision: str) -> None:
         super().__init__(gpu.device, precision)
-        self._gpu = gpu
+        self.gpu = gpu
 
     def describe(self) -> dict[str, str]:
-        return {**super().describe(), "gpu": self._gpu.name}
+        return {**super().describe(), "gpu": self.gpu.name}
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
-        state = self._gpu.generator().get_state()
-        with super().selected(), self._gpu.selected():
+        state = self.gpu.generator().get_state()
+        with super().selected(), self.gpu.selected():
             try:
                 yield
             finally:
-                self._gpu.generator().set_state(state)
+                self.gpu.generator().set_state(state)
 
     def random_state(self) -> dict[str, torch.Tensor]:
-        return {**super().random_state(), "gpu_random": self._gpu.generator().get_state()}
+        return {**super().random_state(), "gpu_random": self.gpu.generator().get_state()}
 
     def load_random_state(self, state: Mapping[str, Any]) -> None:
         super().load_random_state(state)
         if "gpu_random" in state:
-            self._gpu.generator().set_state(state["gpu_random"])
+            self.gpu.generator().set_state(state["gpu_random"])
 
     def feed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Each batch is on its way to the GPU while the one before it is computed."""
@@ -116,7 +118,7 @@ class GpuHardware(Hardware):
 
     def _upload(self, batch: Batch) -> Callable[[], Batch]:
         leaves, layout = tree_flatten(batch)
-        receive = self._gpu.upload([leaf for leaf in leaves if torch.is_tensor(leaf)])
+        receive = self.gpu.upload([leaf for leaf in leaves if torch.is_tensor(leaf)])
 
         def arrived() -> Batch:
             copies = iter(receive())
@@ -127,17 +129,17 @@ class GpuHardware(Hardware):
         return arrived
 
     def mark(self) -> Any:
-        return self._gpu.mark()
+        return self.gpu.mark()
 
     def seconds(self, began: Any, ended: Any) -> float:
-        return self._gpu.seconds(began, ended)
+        return self.gpu.seconds(began, ended)
 
     def interleave(
         self, works: Sequence[Callable[[], object]], rounds: int, seconds: float
     ) -> list[list[float]]:
         # Several steps at a time, so that the host gets ahead as it does in training.
         repeats = 3
-        once = sum(times[0] for times in self._gpu.interleave(works, 1))
-        return self._gpu.interleave(
+        once = sum(times[0] for times in self.gpu.interleave(works, 1))
+        return self.gpu.interleave(
             works, max(3, min(rounds, int(seconds / once / repeats))), repeats
         )

@@ -1,6 +1,7 @@
 """One training step. Nothing in it waits for a GPU."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from workbench._errors import require_choice
 from workbench.data._source import Batch
-from workbench.training import blocks
+from workbench.training import blocks, cuda_graphs
 from workbench.training.hardware import Hardware
 from workbench.training.tasks import Task, samples_in
 
@@ -22,6 +23,7 @@ class Switches:
     activation_checkpointing: bool = False
     compile: bool | str = False
     replicated: bool = False  # by DDP
+    ranks: int = 1
     weight: float = 1.0  # this rank's samples, over the mean of all the ranks'
 
 
@@ -61,8 +63,16 @@ class Learner:
         self._recomputation = blocks.Recomputation(model) if recomputes else None
         if isinstance(switches.compile, str):
             backends = torch.compiler.list_backends(exclude_tags=())
-            require_choice("trainer.compile", switches.compile, backends)
+            require_choice(
+                "trainer.compile", switches.compile, [*backends, cuda_graphs.CUDA_GRAPHS]
+            )
+        self.graphs = cuda_graphs.passes_for(switches.compile, model, hardware.gpu, switches.ranks)
         self.follow_model()
+
+    @property
+    def unsettled_steps(self) -> int:
+        """How many steps come before one that is like all later ones, and may be timed."""
+        return cuda_graphs.PASSES_BEFORE_REPLAY if self.graphs else 0
 
     def follow_model(self) -> None:
         """Call it when the model's shapes have changed."""
@@ -70,8 +80,13 @@ class Learner:
         if backend := self._switches.compile:
             # Or earlier models would use up the number of compilations that torch allows.
             torch._dynamo.reset_code(_Objective.forward.__code__)
-            name = "inductor" if backend is True else backend
-            self._objective = torch.compile(self._objective, backend=name)
+            if backend == cuda_graphs.CUDA_GRAPHS:
+                self._objective = torch.compile(self._objective, mode=cuda_graphs.CUDA_GRAPHS)
+            else:
+                name = "inductor" if backend is True else backend
+                self._objective = torch.compile(self._objective, backend=name)
+        if self.graphs:
+            self.graphs.follow_model()
         if self._switches.replicated:
             self._objective = nn.parallel.DistributedDataParallel(self._objective)
 
@@ -87,8 +102,10 @@ class Learner:
             )
             waits = replicated and index < count - 1
             with self._objective.no_sync() if waits else contextlib.nullcontext():
-                for name, value in self._pass(own, share).items():
-                    totals[name] = totals[name] + value if name in totals else value
+                one_pass = functools.partial(self._pass, own, share)
+                metrics = self.graphs.run(one_pass) if self.graphs else one_pass()
+            for name, value in metrics.items():
+                totals[name] = totals[name] + value if name in totals else value
         self.scaler.unscale_(self.optimizer)
         if self.clip_norm is not None:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm, foreach=True)

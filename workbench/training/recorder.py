@@ -130,6 +130,8 @@ class Recorder:
         """What happens once, after the last step, and goes into its row."""
         experiment, model = self._experiment, self._experiment.learner.model
         self._directory.update(structure=structure(model))
+        if (graphs := experiment.learner.graphs) and graphs.passes:
+            self._directory.update(cuda_graphs=graphs.describe())
         with shards.gathering_on_host():
             weights = {key: shards.whole(own) for key, own in model.state_dict().items()}
         self._directory.save_model(weights)

@@ -51,7 +51,12 @@ class TrainerSettings:
         for key in ("batch_size", "accumulate", "checkpoints_kept"):
             require_int(key, getattr(self, key))
         require_choice("parallel", self.parallel, ["ddp", "fsdp"])
-        require_type("compile", self.compile, bool | str, "true, false or the name of a compiler")
+        require_type(
+            "compile",
+            self.compile,
+            bool | str,
+            "true, false, reduce-overhead or the name of a compiler",
+        )
         require_int("calibration_batches", self.calibration_batches, least=0)
         require_int("snapshots_kept", self.snapshots_kept, least=2)
         require_number("snapshot_megabytes", self.snapshot_megabytes)

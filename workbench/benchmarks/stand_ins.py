@@ -1,0 +1,45 @@
+"""Random data and weights, in the shapes of those that the shipped experiments download."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.data._images import Images
+from workbench.data._mnist import CLASSES, VALIDATION_SHARE
+from workbench.data._windows import Windows
+from workbench.training.given import Given
+
+_GPT2 = "openai-community/gpt2"
+_IMAGES, _SIDE, _TOKENS = 4096, 28, 65_536
+
+
+def stand_ins(config: Mapping[str, Any]) -> Given:
+    data = config["data"]
+    if data["_target_"] == "workbench.data.FashionMNIST":
+        return Given(data=_fashion())
+    if config["model"].get("name") == _GPT2:
+        model = _gpt2(config["model"])
+        known = len(model.get_input_embeddings().weight)
+        text = np.random.default_rng(0).integers(known, size=_TOKENS)
+        splits = dict.fromkeys(("train", "eval", "test"), text)
+        return Given(model, data=Windows(splits, known, data["context"], data["eval_windows"]))
+    return Given()
+
+
+def _fashion() -> Images:
+    images = torch.randint(256, (_IMAGES, 1, _SIDE, _SIDE), dtype=torch.uint8)
+    split = images, torch.randint(CLASSES, (_IMAGES,))
+    pixels = images.float()
+    mean, deviation = float(pixels.mean()), float(pixels.std())
+    return Images(split, split, CLASSES, VALIDATION_SHARE, [mean], [deviation])
+
+
+def _gpt2(node: Mapping[str, Any]) -> Any:
+    """The defaults of its config class are the published model's sizes."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    loading = "_target_", "name", "pretrained", "revision"
+    changes = {key: value for key, value in node.items() if key not in loading}
+    return GPT2LMHeadModel(GPT2Config(use_cache=False, **changes))
