@@ -1,6 +1,7 @@
 """Says which back ends can serve here: `python -m workbench.doctor`. See docs/gpu.md."""
 
 import argparse
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -10,7 +11,7 @@ from workbench._command import run_and_exit
 from workbench._errors import BackendError
 from workbench._table import table
 from workbench._version import __version__
-from workbench.backends.cuda import choice
+from workbench.backends.cuda import choice, loading
 from workbench.native import cuda_build, gpu, toolkit
 
 __all__: list[str] = []
@@ -37,27 +38,35 @@ def _doctor(words: Sequence[str]) -> None:
 
 def _back_ends() -> Iterator[tuple[str, str, str, str]]:
     yield "masked", "any", "yes", "stock torch; no faster than dense"
-    yield _tried("cpu", torch.device("cpu"))
-    for name in choice.BACKENDS:
-        if reason := gpu.why_none():
-            yield name, "cuda", "no", reason
+    yield _cpu()
+    for name in (loading.HOOKS, *choice.NAMES):
+        if torch.cuda.is_available():
+            yield from (_tested(name, index) for index in range(torch.cuda.device_count()))
         else:
-            yield from (
-                _tried(name, torch.device("cuda", i)) for i in range(torch.cuda.device_count())
-            )
+            yield name, "cuda", "no", str(gpu.why_none())
 
 
-def _tried(name: str, device: torch.device) -> tuple[str, str, str, str]:
+def _cpu() -> tuple[str, str, str, str]:
     try:
-        backends.resolve(name, device)
-    except BackendError as error:
-        return name, str(device), "no", " ".join(str(error).split())
-    if name == "cpu":
         kernels = backends.load_cpu().kernels
-        kind = kernels.instruction_set + " with bf16" * kernels.has_bf16_products
-    else:
-        kind = gpu.find(device).name
-    return name, str(device), "yes", f"{kind}; passed its self-test"
+    except BackendError as error:
+        return "cpu", "cpu", "no", " ".join(str(error).split())
+    kind = kernels.instruction_set + " with bf16" * kernels.has_bf16_products
+    return "cpu", "cpu", "yes", f"{kind}; passed its self-test"
+
+
+def _tested(name: str, index: int) -> tuple[str, str, str, str]:
+    """Afresh, whatever the cache remembers. Of these, only the hooks run under ROCm."""
+    own = _loader(index).gpu
+    reason = None if name == loading.HOOKS else gpu.why_none()
+    if isinstance(loaded := reason or _loader(index).load(name, again=True), str):
+        return name, str(own.device), "no", " ".join(loaded.split())
+    return name, str(own.device), "yes", f"{own.name}; passed its self-test"
+
+
+@functools.cache
+def _loader(index: int) -> loading.Loader:
+    return loading.Loader(gpu.Gpu(index))
 
 
 def _tools() -> Iterator[tuple[str, str]]:

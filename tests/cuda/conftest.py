@@ -8,7 +8,9 @@ import torch
 
 from tests.cuda import host, host_cusparselt
 from workbench import BackendError, backends
-from workbench.backends.cuda import choice, cutlass
+from workbench.backends.cuda import choice, cutlass, loading
+from workbench.backends.masked import MASKED
+from workbench.backends.triton.block import BlockBackend
 from workbench.native import gpu
 
 ON_GPU = "WORKBENCH_TEST_GPU" in os.environ
@@ -19,13 +21,19 @@ HOST_SITES = [
 ]
 GPU_SITES = [pytest.param((name, None), id=name, marks=pytest.mark.gpu) for name in choice.BACKENDS]
 _passed_self_test = {}
+_LOADS_HOOKS = loading.Loader.unaccelerated
 
 
 @pytest.fixture
 def pretend(monkeypatch):
-    """pretend(arch): from here on the CPU is such a GPU, on which nothing has been loaded yet."""
+    """pretend(arch): from here on the CPU is such a GPU, on which nothing has been loaded yet.
 
-    def start(arch, compiler=True):
+    Self-tests run in this process, where a test can break them. The hooks are `fused` only on
+    request, since Triton's interpreter is slow. It also gets bf16 wrong, so the `triton` back end
+    is taken on trust: test_blocks.py runs its self-test in fp16.
+    """
+
+    def start(arch, compiler=True, fused=False):
         own = host.HostGpu(arch)
 
         def build(arch):
@@ -37,6 +45,9 @@ def pretend(monkeypatch):
         monkeypatch.setattr(gpu, "why_none", lambda: None)
         monkeypatch.setattr(gpu, "find", lambda device: own)
         monkeypatch.setattr(cutlass.cuda_build, "build", build)
+        monkeypatch.setenv("WORKBENCH_SELF_TEST", "inline")
+        monkeypatch.setattr(loading.Loader, "unaccelerated", _LOADS_HOOKS if fused else MASKED)
+        monkeypatch.setattr(BlockBackend, "test_own_kernels", lambda self: None)
         choice.for_device.cache_clear()
         return own
 
@@ -70,7 +81,7 @@ def site(request, monkeypatch):
             choice.for_device(own.device)._loaded[name] = loaded = _passed_self_test[request.param]
             own = loaded.gpu
             monkeypatch.setattr(gpu, "find", lambda device: own)
-            choice.for_device(own.device)._gpu = own
+            choice.for_device(own.device).gpu = own
             own.in_capture = False
     backend = _passed_self_test[request.param] = backends.resolve(name, own.device)
     products = []

@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import workbench as wb
 from tests.cuda import host
 from workbench import backends
 from workbench.backends import rules
 from workbench.backends.cuda import choice, cutlass
+from workbench.models import GPT
 from workbench.native.cuda import CudaKernels
 from workbench.nn import SemiSparseLinear
 
@@ -108,6 +111,111 @@ def test_auto_drops_a_back_end_that_refuses_one_size(pretend, monkeypatch):
     with pytest.warns(wb.WorkbenchWarning, match=r"cusparselt failed \(operation not supported"):
         assert torch.equal(layer(x), nn.functional.linear(x, layer.weight, layer.bias))
     assert placed(sparsifier)[0] == "masked" and "not supported" in placed(sparsifier)[1]
+
+
+def convolution():
+    return nn.Conv1d(16, 16, 3, dtype=B16), torch.zeros(2, 16, 9, dtype=B16, requires_grad=True)
+
+
+def linear():
+    return nn.Linear(32, 16, dtype=B16), torch.zeros(8, 32, dtype=B16, requires_grad=True)
+
+
+@pytest.mark.filterwarnings("ignore:not using back end 'cutlass'")
+@pytest.mark.parametrize("make", [linear, convolution])
+@pytest.mark.parametrize(
+    ("call", "part", "factor"),
+    [(0, "output", 0), (0, "output", torch.nan), (1, "input gradient", 0)],
+)
+def test_a_fast_rival_that_is_wrong_is_dropped(pretend, monkeypatch, make, call, part, factor):
+    """It is wrong for one token, and the layer's own input, being zero, would not show it."""
+    pretend("sm_100").times = lambda works: [9, 1]
+    layer, x = make()
+    sparsifier = wb.sparsify(layer, pattern="2:4t")
+    real, calls = torch._cslt_sparse_mm, iter(range(100))
+
+    def faulty(*arguments, **options):
+        y = real(*arguments, **options)
+        y[3] *= factor if next(calls) == call else 1
+        return y
+
+    monkeypatch.setattr(torch, "_cslt_sparse_mm", faulty)
+    with pytest.warns(wb.WorkbenchWarning) as said:
+        layer(x)
+    assert f"cusparselt failed (its {part} differs from stock torch's)" in str(said[0].message)
+    assert placed(sparsifier)[0] == "masked"
+
+
+class Operators(TorchDispatchMode):
+    """The names of those that `work` calls, but for views."""
+
+    def __init__(self, work):
+        super().__init__()
+        self.names = Counter()
+        with self:
+            work()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.update([] if func.is_view else [func.overloadpacket.__name__])
+        return func(*args, **kwargs or {})
+
+
+def raced(gpu, layer, x):
+    """What dense and its rival each did when they were timed."""
+    seen = []
+    gpu.times = lambda works: seen.extend(Operators(work).names for work in works) or [2, 1]
+    state = torch.get_rng_state()
+    with torch.autocast("cpu", B16):
+        layer(x)
+    assert torch.equal(torch.get_rng_state(), state)
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:not using back end 'cutlass'")
+def test_the_race_is_of_whole_layers_and_its_dense_is_stock_torch(pretend):
+    gpu, (layer, x) = pretend("sm_100"), linear()
+    wb.sparsify(layer.float(), pattern="2:4t")
+    dense, ours = raced(gpu, layer, x)
+    assert dense.pop("linear", 0) + dense.pop("mm") == 3 and dense == {"_to_copy": 2}
+    assert (ours["_cslt_sparse_mm"], ours["mm"]) == (2, 1)
+    layer, x = convolution()
+    wb.sparsify(layer, pattern="2:4t")
+    assert raced(gpu, layer, x)[0] == {"convolution": 1, "convolution_backward": 1}
+
+
+@pytest.mark.filterwarnings("ignore:not using back end 'cutlass'")
+@pytest.mark.parametrize("make", [linear, convolution])
+@pytest.mark.parametrize("weight", ["trained", "pruned once", "gathered"])
+def test_the_race_counts_the_wait_for_a_weight_that_nobody_vouches_for(pretend, make, weight):
+    gpu, (layer, x) = pretend("sm_100"), make()
+    optimizer = None if weight == "pruned once" else torch.optim.SGD(layer.parameters())
+    wb.sparsify(layer, optimizer, pattern="2:4t")
+    if weight == "gathered":  # as fully_shard does, before each call
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+    assert raced(gpu, layer, x)[1]["_local_scalar_dense"] == (0 if weight == "trained" else 2)
+
+
+@pytest.mark.filterwarnings("ignore:not using back end 'cutlass'")
+def test_the_race_counts_the_copy_of_a_weight_that_lies_transposed(pretend, monkeypatch):
+    gpu, (layer, x), strides = pretend("sm_100"), linear(), set()
+    layer.weight.data = layer.weight.data.T.contiguous().T  # as Hugging Face's Conv1D has it
+    wb.sparsify(layer, pattern="2:4t")
+    backend = backends.resolve("cusparselt", CPU)
+    forward = backend.forward
+    monkeypatch.setattr(backend, "forward", lambda *a: strides.add(a[1].stride()) or forward(*a))
+    assert raced(gpu, layer, x) and strides == {(1, 16)}
+
+
+@pytest.mark.parametrize("options", [{"method": "dense"}, {"layers": "*.up"}, {}], ids=str)
+@pytest.mark.parametrize("name", ["masked", "cusparselt"])
+def test_a_named_back_end_also_prunes_the_activation(pretend, name, options):
+    pretend("sm_100")
+    model = GPT(16, context=8, width=16, depth=1, heads=1, activation="relu2_2to4").to(B16)
+    sparsifier = wb.sparsify(model, backend=name, **options)
+    model(tokens := torch.zeros(1, 8, dtype=torch.long))
+    assert set(choice.for_device(CPU)._loaded) == {name} - {"masked"}
+    with pytest.warns(wb.WorkbenchWarning, match="not using back end 'cutlass'"):
+        sparsifier.finalize()(tokens)  # which names none
 
 
 def test_a_gpu_with_no_sparse_tensor_cores(pretend):

@@ -5,38 +5,49 @@ import functools
 import torch
 
 from workbench._errors import BackendError, require_choice, warn
+from workbench.backends import rules
 from workbench.backends.cpu import CpuBackend
 from workbench.backends.cuda import choice
+from workbench.backends.cuda.loading import Loader
 from workbench.backends.masked import MASKED, MaskedBackend
 from workbench.native import gpu
 from workbench.native.build import build
 from workbench.native.cpu import CpuKernels
 
-NAMES = ("auto", "cpu", *choice.BACKENDS, "masked")
+NAMES = ("auto", "cpu", *choice.NAMES, "masked")
 
 
 def check_name(name: str) -> None:
     require_choice("back end", name, NAMES)
 
 
-def on_tensor_cores(name: str, device: torch.device) -> bool:
+def on_gpu(name: str, device: torch.device) -> bool:
     """Whether `name` means a GPU back end on this device."""
     return gpu.serves(device) and name not in ("cpu", "masked")
 
 
-def resolve(name: str, device: torch.device) -> MaskedBackend:
-    """The back end that serves `name` for tensors on `device`. Only `auto` ever falls back."""
+def on_tensor_cores(name: str, device: torch.device) -> bool:
+    """Whether it may mean one for 2:4."""
+    return on_gpu(name, device) and name != choice.FOR_BLOCKS
+
+
+def resolve(name: str, device: torch.device, rule: str | None = rules.HELD) -> MaskedBackend:
+    """The back end that serves `name` for tensors on `device`. Only `auto` ever falls back.
+
+    On a GPU, what `auto` means depends on the weight's rule: see `rules.of`.
+    """
     check_name(name)
     if name == "masked":
         return MASKED
-    if on_tensor_cores(name, device):
-        return choice.for_device(device).for_masks(name)
-    if name in choice.BACKENDS:
+    if on_gpu(name, device):
+        return choice.for_device(device).for_masks(name, rule)
+    if name in choice.NAMES:
         reason = gpu.why_none() or f"the weight is on {device}; move the model to the GPU first"
         raise BackendError(f"back end {name!r} needs CUDA, and {reason}. 'auto' runs anywhere.")
     if device.type != "cpu":
         if name == "auto":
-            return MASKED
+            is_amd = device.type == "cuda" and torch.cuda.is_available()
+            return _load_amd(device) if is_amd else MASKED
         raise BackendError(f"back end 'cpu' cannot serve a weight on {device}; use 'auto'.")
     loaded = _load_cpu()
     if isinstance(loaded, CpuBackend):
@@ -51,6 +62,13 @@ def load_cpu() -> CpuBackend:
     backend = resolve("cpu", torch.device("cpu"))
     assert isinstance(backend, CpuBackend)
     return backend
+
+
+@functools.cache
+def _load_amd(device: torch.device) -> MaskedBackend:
+    """None of our products is for ROCm, but Triton runs there."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return Loader(gpu.Gpu(index)).unaccelerated
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from workbench.backends import rules
 from workbench.harness.compare import Named, Tolerance, compare, magnitude, rounding, tensors_in
 from workbench.harness.targets import Target
 from workbench.nn._accelerated import decelerate
+from workbench.nn._relu2 import name_input_backend
 from workbench.nn._semi_sparse import RunTimeSparse
 from workbench.sparsity.report import Report
 from workbench.sparsity.selection import select
@@ -36,6 +37,7 @@ class _Side:
         self.model._apply(lambda tensor: _cast(tensor, target.dtype))
         for part in self.model.modules():
             decelerate(part)
+            name_input_backend(part, target.backend)
             if isinstance(part, RunTimeSparse):
                 part.backend = target.backend
         self._inputs = tree_map_only(Tensor, lambda tensor: _leaf(tensor, target), inputs)

@@ -1,6 +1,5 @@
 """A pre-norm decoder with learned positions, after GPT-2 (Radford et al. 2019), with no biases."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -8,12 +7,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from workbench._errors import InputError, require_choice, require_int
-from workbench.nn._relu2 import expect_sparse_input, squared_relu
+from workbench.nn._relu2 import expect_sparse_input, input_backend, squared_relu
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "relu2": squared_relu,
-    "relu2_2to4": functools.partial(squared_relu, keep_2_of_4=True),
+# Of the hidden values, and the layer that will take them.
+_ACTIVATIONS: dict[str, Callable[[Tensor, nn.Module], Tensor]] = {
+    "gelu": lambda x, _: functional.gelu(x),
+    "relu2": lambda x, _: squared_relu(x),
+    "relu2_2to4": lambda x, layer: squared_relu(x, True, input_backend(layer)),
 }
 
 
@@ -45,7 +45,7 @@ class FeedForward(nn.Module):
             expect_sparse_input(self.down)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(_ACTIVATIONS[self.activation](self.up(x)))
+        return self.down(_ACTIVATIONS[self.activation](self.up(x), self.down))
 
 
 class Block(nn.Module):

@@ -30,7 +30,8 @@ def layer_product(
     if not spec.slices:  # a slice pads itself
         x, spec = _layer_ops.padded(x, spec)
     changes = setup.backward.for_call(x, weight) if setup.backward and ruled else (None, None)
-    rule = Backward(setup.link.mask_for(weight), *changes)
+    samples = weight.is_cpu or spec.rule in rules.BLOCKS  # no other product can use the mask
+    rule = Backward(setup.link.mask_for(weight) if samples else None, *changes)
     once = setup.link.packs_once and _is_frozen(weight, setup.link.parameter)
     bias = None if bias is None else autocast(bias)
     return _layer_ops.product(autocast(x), weight, bias, spec, rule, setup.link, once)
@@ -52,7 +53,7 @@ def sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None, setup: Setup) 
     backend, rule = setup.backend, setup.rule
     fits = _is_well_formed(x, weight, bias) and x.numel() > 0 and weight.numel() > 0
     special = setup.slicing is not None or setup.backward is not None or setup.link.packs_once
-    on_gpu = backends.on_tensor_cores(backend, weight.device)
+    on_gpu = backends.on_tensor_cores(backend, weight.device) and rule not in rules.BLOCKS
     if fits and on_gpu and not special and not is_transformed():
         rows, bias = _as_rows(autocast(x)), None if bias is None else autocast(bias)
         # Pruning is fused with packing, which casts an fp32 weight after ranking it.

@@ -39,7 +39,7 @@ class Link:
         layouts = x.shape, x.stride(), weight.shape, weight.stride()
         key = spec, call, layouts, x.dtype, weight.dtype, x.is_cpu
         if (job := self._jobs.get(key)) is None:
-            job = prepare(x, weight, spec, call, rule, self.choices)
+            job = prepare(x, weight, spec, call, rule, self.choices, self.kind)
             if len(self._jobs) == _JOBS_KEPT:
                 self._jobs.clear()
             if job.convolver.serves_again:
@@ -63,7 +63,7 @@ class Link:
         """For the parameter, or for a view of it that only our own module has seen. None for a
         weight that stands in for the parameter, as in `functional_call`."""
         mask, parameter = self.mask, self.parameter
-        if mask is None or not (torch.is_grad_enabled() and weight.is_cpu and mask.is_cpu):
+        if mask is None or not torch.is_grad_enabled() or weight.device != mask.device:
             return None
         if weight is parameter:
             return mask

@@ -4,61 +4,57 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from workbench import backends
-from workbench.backends.convolver import STOCK, Convolver, Layout, stock_gradients
+from workbench.backends.convolver import STOCK, Convolver, Layout
 from workbench.backends.cpu import CpuBackend
 from workbench.backends.cuda import choice
 from workbench.backends.cuda.lowered import Lowered
-from workbench.backends.cuda.tensor_cores import ELEMENTS, TensorCoreBackend
+from workbench.backends.cuda.race import Course, Noise, Work
+from workbench.backends.cuda.tensor_cores import ELEMENTS, GpuBackend, TensorCoreBackend, is_tended
 from workbench.backends.cuda.tuning import size_class
 from workbench.backends.dense import has_matrix_units
+from workbench.backends.triton.block import BlockBackend
 from workbench.native.problem import Problem
 from workbench.nn import _plan, _sliced
-from workbench.nn._job import Backward, Job, empty, memory_format
+from workbench.nn._job import Backward, Job, memory_format
+from workbench.nn._rehearsal import Call, Rehearsal
 from workbench.nn._slicing import share_in_bytes
 from workbench.nn._spec import Spec
 
 Choices = dict[str, tuple[str, str | None]]  # for each kind of call, the back end and why
 
 _LEAST_WORK = 4_000_000  # multiplications; a smaller dense product is over before ours has begun
-_MOST_TIMED_TOKENS = 4096  # beyond these, both times grow in proportion
+_MOST_TIMED_TOKENS = 4096  # on a CPU; beyond these, both times grow in proportion
 _MOST_COST = 0.9
 _LEAST_GAIN = 1.03
-
-
-class Call(NamedTuple):
-    """What is wanted of a call, beyond its output."""
-
-    of_input: bool
-    of_weight: bool
-    sampled: bool = False
-    estimated: bool = False
-    packed_once: bool = False
-
-    @property
-    def training(self) -> bool:
-        return self.of_input or self.of_weight
+UNKNOWN_KIND = ""  # of a weight inside a compiled graph, where no Link says how dense it is
 
 
 def prepare(
-    x: Tensor, weight: Tensor, spec: Spec, call: Call, rule: Backward, choices: Choices
+    x: Tensor,
+    weight: Tensor,
+    spec: Spec,
+    call: Call,
+    rule: Backward,
+    choices: Choices,
+    kind: str = UNKNOWN_KIND,
 ) -> Job:
-    """`choices` are the layer's earlier ones. They hold, and a new one is added."""
+    """`choices` are the layer's earlier ones, for its `kind`. They hold, and a new one is added."""
     if spec.share is not None:
         spec = spec._replace(budget=share_in_bytes(spec.share, weight.device))
     p = spec.problem(x.shape, weight.shape)
-    backend = backends.resolve(spec.backend, weight.device)
+    backend = backends.resolve(spec.backend, weight.device, spec.rule)
     plan = functools.partial(_planned, p, spec, x, weight)
     auto = spec.backend == "auto"
     if reason := backend.objection(weight) or (auto and backend.why_slower(weight, p.groups)):
         return plan(STOCK, reason)
-    if isinstance(backend, TensorCoreBackend):
-        return _on_gpu(plan, spec, backend, x, weight, call, choices)
+    if isinstance(backend, GpuBackend):
+        return _on_gpu(plan, spec, backend, x, weight, call, rule, choices, kind)
     if not isinstance(backend, CpuBackend):
         return plan(backend.convolver)
     casts = (weight.dtype, x.dtype) == (torch.float32, torch.bfloat16) and not spec.slices
@@ -68,7 +64,7 @@ def prepare(
     if p.tokens * weight.numel() < _LEAST_WORK:
         return plan(STOCK, f"dense is faster at {p.tokens} tokens")
     job = plan(convolver)
-    if (key := _key(job, x, weight, call)) not in choices:
+    if (key := _key(job, _timed_part(job), x, weight, call)) not in choices:
         choices[key] = _time_on_cpu(job, backend, key, x, weight, call, rule)
     name, note = choices[key]
     return dataclasses.replace(job, note=note) if name == backend.name else plan(STOCK, note)
@@ -92,50 +88,11 @@ def _timed_part(job: Job) -> Problem:
     return part._replace(batch=min(part.batch, most))
 
 
-def _key(job: Job, x: Tensor, weight: Tensor, call: Call) -> str:
+def _key(job: Job, p: Problem, x: Tensor, weight: Tensor, call: Call) -> str:
     """Ragged batches, and sparse activations of ragged length, share one."""
-    p = _timed_part(job)
     sizes = p._replace(batch=size_class(p.batch), outputs=size_class(p.outputs))
     kind = x.device.type, x.dtype, memory_format(x, weight), job.spec.transposed, job.spec.rule
     return " ".join(map(str, (*sizes, *kind, *map(int, call))))
-
-
-def _rehearsal(
-    job: Job, convolver: Convolver, x: Tensor, weight: Tensor, call: Call, rule: Backward
-) -> Callable[[], object]:
-    p, transposed = _timed_part(job), job.spec.transposed
-    none = (0,) * len(p.kernel)
-    trial = Job(Spec(*job.spec[:2], transposed=transposed, before=none, after=none), p, convolver)
-
-    def part(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (p.groups, -1))[:, : p.outputs, : p.inputs].flatten(0, 1)
-
-    shapes = (p.output_shape, p.input_shape) if transposed else (p.input_shape, p.output_shape)
-    given, dy = (empty(shape, x, memory_format(x, weight)).fill_(1) for shape in shapes)
-    own = part(weight.detach())
-    kept, mask = (None if t is None else part(t) for t in (rule.kept, rule.mask))
-    rule = Backward(kept, mask, rule.seed)
-    if call.packed_once:
-        own = trial.taken(own, given)
-        return functools.partial(
-            trial.fixed_output, convolver.fixed(own, transposed), given, own, None
-        )
-
-    unruled = job.is_direct and rule.mask is rule.seed is None and not transposed
-    at_once = convolver is STOCK and unruled and p.kernel and call.of_input and call.of_weight
-
-    def work() -> None:
-        taken = trial.taken(own, given)
-        trial.output(given, taken, None)
-        if at_once:
-            stock_gradients(p, dy, given, taken)[1].to(own.dtype)
-            return
-        if call.of_input:
-            trial.input_gradient(dy, given, taken, rule)
-        if call.of_weight:
-            trial.weight_gradient(dy, given, taken, rule).to(own.dtype)
-
-    return work
 
 
 def _time_on_cpu(
@@ -146,7 +103,8 @@ def _time_on_cpu(
         return STOCK.name, "dense is faster at this sparsity"
 
     def works() -> Any:
-        return [_rehearsal(job, own, x, weight, call, rule) for own in (STOCK, job.convolver)]
+        rehearsal = Rehearsal(job, _timed_part(job), x, weight, call, rule, lambda t: t.fill_(1))
+        return [rehearsal.on(own) for own in (STOCK, job.convolver)]
 
     with torch.no_grad():
         kind = f"{key}, {weight.dtype} weight, cost {round(2 * math.log2(cost + 1e-3))}"
@@ -162,29 +120,47 @@ def _time_on_cpu(
 def _on_gpu(
     plan: Callable[..., Job],
     spec: Spec,
-    backend: TensorCoreBackend,
+    backend: GpuBackend,
     x: Tensor,
     weight: Tensor,
     call: Call,
+    rule: Backward,
     choices: Choices,
+    kind: str,
 ) -> Job:
-    def lowered(products: Any, trusted: bool = True) -> Convolver:
-        if not isinstance(products, TensorCoreBackend):
-            return STOCK
-        return Lowered(products, spec.rule, spec.transposed, trusted, call.training)
+    def convolver_of(products: Any, trusted: bool = True) -> Convolver:
+        if isinstance(products, BlockBackend):
+            wide = weight.dtype == torch.float32 and not spec.slices
+            return products.convolver_for(spec.rule, wide)
+        if isinstance(products, TensorCoreBackend):
+            return Lowered(products, spec.rule, spec.transposed, trusted, call.training)
+        return STOCK
 
-    job, chooser = (
-        plan(lowered(backend if x.dtype in ELEMENTS else None)),
-        choice.for_device(x.device),
+    job = plan(convolver_of(backend if x.dtype in ELEMENTS else None))
+    # All the tokens are timed, since the cost of the launches does not grow with them.
+    part, blocks = (
+        _plan.largest_slice(job.problem, spec, job.plan),
+        isinstance(backend, BlockBackend),
     )
-    rule = Backward(seed=torch.tensor(0, device="cpu") if call.estimated else None)
 
-    def work_of(products: Any) -> Callable[[], object]:
-        return _rehearsal(job, lowered(products), x, weight, call, rule)
+    def course() -> Course:
+        noise = Noise(x.device)
+        trial = noise.with_zeros_of(weight) if blocks else noise.two_of_four(weight)
+        rehearsal = Rehearsal(job, part, x, trial, call, rule, noise.fill)
 
-    key = _key(job, x, weight, call)
-    verdict = chooser.for_layer(spec.backend, key, job.problem, x.dtype, work_of, choices.get(key))
+        def work_on(products: Any) -> Work:
+            convolver = convolver_of(products, is_tended(weight))
+            is_stock = convolver is STOCK and rehearsal.can_be_stock
+            return rehearsal.stock if is_stock else rehearsal.on(convolver)
+
+        return Course(work_on, rehearsal.as_read)
+
+    key, density = _key(job, part, x, weight, call), kind if blocks else None
+    verdict = choice.for_device(x.device).for_layer(
+        spec.backend, spec.rule, key, density, job.problem, x.dtype, course, choices.get(key)
+    )
     if spec.backend == "auto":
         choices[key] = verdict.products.name, verdict.note
-    convolver = lowered(verdict.products, not backend.worth_waiting_for(weight))
+    waits = isinstance(backend, TensorCoreBackend) and backend.worth_waiting_for(weight)
+    convolver = convolver_of(verdict.products, not waits)
     return dataclasses.replace(job, convolver=convolver, note=verdict.note)

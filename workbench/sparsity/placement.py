@@ -7,14 +7,17 @@ from typing import Any
 from workbench import backends
 from workbench.backends import rules
 from workbench.backends.cuda import choice
+from workbench.backends.cuda.tensor_cores import expect_vouching
 from workbench.nn import _accelerated
-from workbench.nn._relu2 import has_sparse_input
+from workbench.nn._prepare import UNKNOWN_KIND
+from workbench.nn._relu2 import has_sparse_input, name_input_backend
 from workbench.nn._setup import Setup
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.selection import Candidate, Use
 
 STOCK = "torch"  # the back end of a layer that is not pruned
 _MASKED = backends.MASKED.name
+_LEAST_BLOCK_SPARSITY = 0.5  # under which our tiles, being smaller than cuBLAS's, cannot gain
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,22 @@ class Placement:
 
 def place(layer: Layer, requested: str) -> Placement:
     backend, weight = layer.backend, layer.parameter
-    if backend is backends.MASKED:
+    on_gpu, rule = backends.on_gpu(requested, weight.device), rules.of(layer.pattern)
+    if on_gpu and requested == "auto":
+        if rule is None:
+            needs = f"tensor cores need 2:4 or blocks of 32x32 or more, and not {layer.pattern}"
+            return Placement(_MASKED, layer.leak or needs)
+        if rule in rules.BLOCKS and layer.pattern.sparsity < _LEAST_BLOCK_SPARSITY:
+            return Placement(_MASKED, layer.leak or "dense is faster at this sparsity")
+        backend = backends.resolve(requested, weight.device, rule)
+    if backend.name == _MASKED:
         note = None if requested == _MASKED else f"no kernel could be loaded for {weight.device}"
         return Placement(_MASKED, layer.leak or note)
     reason = layer.leak or _objection(layer.uses) or backend.objection(weight)
     reason = reason or backend.misfit(layer.pattern)
     if reason is None and requested == "auto":
         reason = backend.why_slower(weight, getattr(layer.uses[0].module, "groups", 1))
-    if reason is None and backends.on_tensor_cores(requested, weight.device) and not layer.legal:
+    if reason is None and on_gpu and rule not in rules.BLOCKS and not layer.legal:
         reason = f"its mask is not {layer.pattern}"
     timed = "timed against dense at first use" if requested == "auto" else None
     return Placement(_MASKED, reason) if reason else Placement(backend.name, timed)
@@ -56,13 +67,14 @@ def follow(layer: Layer, requested: str, active: bool = True) -> None:
     """Catches up with a `model.to(...)`, after which `auto` may mean another back end."""
     layer.follow_parameter()
     if layer.backend_device != layer.parameter.device and active and requested == "auto":
-        layer.backend = backends.resolve(requested, layer.parameter.device)
+        layer.backend = backends.resolve(requested, layer.parameter.device, rules.of(layer.target))
         layer.backend_device, layer.link.job = layer.parameter.device, None
         install(layer, requested)
 
 
 def _rule(layer: Layer) -> str:
-    return rules.held(layer.pattern) or rules.HELD
+    rule_of = rules.of if backends.on_gpu("auto", layer.parameter.device) else rules.held
+    return rule_of(layer.pattern) or rules.HELD
 
 
 def keep_up(layer: Layer, requested: str) -> None:
@@ -75,14 +87,19 @@ def keep_up(layer: Layer, requested: str) -> None:
         density = round(2 * math.log2(1.001 - layer.pattern.sparsity))
         if (kind := f"{layer.pattern} {density} {layer.sparse}") != layer.link.kind:
             layer.link.start_over(kind, {})
+            if requested == "auto" and _rule(layer) in rules.BLOCKS:
+                choice.for_device(layer.parameter.device).forget_density(UNKNOWN_KIND)
 
 
 def install(layer: Layer, requested: str | None) -> None:
     """Puts the layer's modules on the kernel if it is to run there now, and else on stock torch."""
     active = requested is not None and layer.sparse
     on_kernel = requested and active and place(layer, requested).backend != _MASKED
+    if on_kernel and layer.optimizer() is not None and backends.on_gpu("auto", layer.weight.device):
+        expect_vouching(layer.weight)
     for use in layer.uses:
         module, name = use.host
+        name_input_backend(module, requested or "auto")
         backward = layer.backward if active and _accelerated.takes_backward_rule(module) else None
         fits = not _accelerated.objection(module)
         if backward or (on_kernel and fits):
@@ -95,6 +112,7 @@ def install(layer: Layer, requested: str | None) -> None:
 
 def install_unpruned(candidate: Candidate, requested: str | None) -> None:
     for use in candidate.uses:
+        name_input_backend(use.module, requested or "auto")
         if candidate.slicing or has_sparse_input(use.module):
             _install_dense(use, candidate, requested)
 
@@ -102,7 +120,7 @@ def install_unpruned(candidate: Candidate, requested: str | None) -> None:
 def _install_dense(use: Use, weight: Layer | Candidate, requested: str | None) -> None:
     """A dense product keeps to the memory budget too, and can skip the zeros of its input."""
     module, name = use.host
-    by_input = requested not in (None, _MASKED) and has_sparse_input(module)
+    by_input = requested not in (None, _MASKED, choice.FOR_BLOCKS) and has_sparse_input(module)
     if requested is None or not (by_input or weight.slicing) or _accelerated.objection(module):
         return _accelerated.decelerate(module, name)
     backend = requested if by_input else _MASKED
@@ -143,7 +161,8 @@ def keep_choices(layer: Layer, state: dict[str, Any]) -> None:
 
 
 def _has_fused_choices(layer: Layer) -> bool:
-    return layer.backend.name in choice.BACKENDS and layer.parameter.ndim == 2
+    is_2_of_4 = layer.backend.name in choice.BACKENDS and rules.held(layer.pattern) is not None
+    return is_2_of_4 and layer.parameter.ndim == 2
 
 
 def _objection(uses: list[Use]) -> str | None:

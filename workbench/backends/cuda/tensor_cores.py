@@ -1,6 +1,7 @@
-"""What `cutlass` and `cusparselt` have in common."""
+"""What the back ends that multiply on tensor cores have in common."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -11,12 +12,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench._errors import BackendError
 from workbench.backends import rules
 from workbench.backends.cuda.products import Stock, new_kept
-from workbench.backends.masked import MASKED, MaskedBackend
+from workbench.backends.masked import MASKED
 from workbench.backends.mvue import estimate_rows
+from workbench.backends.triton.step import StepBackend
+from workbench.native import machine
 from workbench.native.gpu import Gpu
-from workbench.patterns import Pattern
+from workbench.patterns import NM, Pattern
 
 ELEMENTS = (torch.bfloat16, torch.float16)
+_WIDEST_TILE = 256  # of a GEMM's output, either way
 
 # For a storage, its tensors' version when it was last known to hold only its mask.
 _vouched = WeakIdKeyDictionary()
@@ -27,12 +31,36 @@ def vouch(tensor: Tensor) -> None:
         _vouched[tensor.untyped_storage()] = tensor._version
 
 
-class TensorCoreBackend(MaskedBackend, ABC):
-    """Has the methods of `Products` too."""
+def expect_vouching(tensor: Tensor) -> None:
+    """Notes that optimizer steps will vouch for `tensor`, though none has yet."""
+    _vouched.setdefault(tensor.untyped_storage(), None)
 
+
+def is_tended(tensor: Tensor) -> bool:
+    """Whether its products will go without a wait for the GPU once training is under way. Not so
+    for a weight that was pruned with no optimizer, or that `fully_shard` gathers for each call."""
+    return tensor.untyped_storage() in _vouched
+
+
+class GpuBackend(StepBackend):
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.stock = Stock(self)
+
+    def objection(self, weight: Tensor) -> str | None:
+        if weight.device != self.gpu.device:
+            return f"the weight is on {weight.device}"
+        if weight.dtype not in (*ELEMENTS, torch.float32):
+            return f"no kernel for {weight.dtype}"
+        return None
+
+    def require_equal(self, result: Tensor, expected: Tensor, part: str) -> None:
+        if not torch.equal(result.float(), expected.to(result.device, torch.float32)):
+            raise BackendError(f"it failed its self-test on {self.gpu.name} ({part}).")
+
+
+class TensorCoreBackend(GpuBackend, ABC):
+    """For 2:4. Has the methods of `Products` too."""
 
     @abstractmethod
     def forward(
@@ -48,13 +76,6 @@ class TensorCoreBackend(MaskedBackend, ABC):
 
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return estimate_rows(dy, draws)
-
-    def objection(self, weight: Tensor) -> str | None:
-        if weight.device != self.gpu.device:
-            return f"the weight is on {weight.device}"
-        if weight.dtype not in (*ELEMENTS, torch.float32):
-            return f"no kernel for {weight.dtype}"
-        return None
 
     def misfit(self, pattern: Pattern) -> str | None:
         return None if rules.held(pattern) else f"tensor cores need 2:4, which {pattern} is not"
@@ -73,10 +94,12 @@ class TensorCoreBackend(MaskedBackend, ABC):
         return not known and not self.gpu.capturing()
 
     def self_test(self) -> None:
-        """Small integers, whose sums are exact in 16 bits, against a dense product on the CPU.
+        """Small integers, whose sums are exact in 16 bits, against dense products."""
+        self._test_layouts()
+        self._test_many_tiles()
 
-        The sizes are ragged and span several tiles, so that a wrong layout cannot pass.
-        """
+    def _test_layouts(self) -> None:
+        """The sizes are ragged and span several tiles, so that a wrong layout cannot pass."""
         generator = torch.Generator().manual_seed(0)
         weight, x, dy, bias = (
             torch.randint(-2, 3, shape, generator=generator, dtype=torch.float64, device="cpu")
@@ -94,6 +117,19 @@ class TensorCoreBackend(MaskedBackend, ABC):
             for (part, wanted), result in zip(expected.items(), results, strict=True):
                 self.require_equal(result, wanted, f"{part}, {dtype}")
 
-    def require_equal(self, result: Tensor, expected: Tensor, part: str) -> None:
-        if not torch.equal(result.cpu().double(), expected.double()):
-            raise BackendError(f"it failed its self-test on {self.gpu.name} ({part}).")
+    def _test_many_tiles(self) -> None:
+        """A persistent kernel takes its pipeline round again only once a multiprocessor has had a
+        third tile, since two may be under way at once. Here there is no bias."""
+        device, generator = self.gpu.device, torch.Generator().manual_seed(0)
+        whole = _WIDEST_TILE * math.isqrt(2 * machine.processors(device))
+        weight, x = (
+            torch.randint(
+                -1, 2, (rows, 390), generator=generator, dtype=torch.float32, device="cpu"
+            )
+            for rows in (whole + 14, whole + 11)
+        )
+        weight, x = MASKED.pruned(weight, NM(2, 4)).to(device), x.to(device)
+        expected = x @ weight.T  # which is exact in TF32 too
+        for dtype in ELEMENTS:
+            y = self.forward(x.to(dtype), weight.to(dtype), None, rules.HELD, None)
+            self.require_equal(y, expected, f"many tiles, {dtype}")

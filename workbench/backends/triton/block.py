@@ -1,0 +1,124 @@
+"""The `triton` back end: a Linear's three products, skipping its weight's empty blocks."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from workbench._errors import BackendError
+from workbench.backends import rules, triton
+from workbench.backends.convolver import Convolver, Fixed, Layout
+from workbench.backends.cuda.tensor_cores import ELEMENTS, GpuBackend
+from workbench.backends.triton.identity import build_id
+from workbench.native.cuda import round_up
+from workbench.native.gpu import Gpu
+from workbench.native.problem import Problem
+from workbench.patterns import Pattern
+
+
+class BlockConvolver(Convolver):
+    """It finds the live tiles in the weight itself on each call, so any weight is multiplied
+    rightly. `wide`: the weight is fp32 under autocast, and is rounded as it is packed."""
+
+    name = "triton"
+    takes_fp32 = False
+
+    def __init__(self, gpu: Gpu, side: int, wide: bool) -> None:
+        from workbench.backends.triton import block_products  # which imports Triton
+
+        self._products, self._gpu, self._side = block_products, gpu, side
+        self.casts_weight = wide
+
+    def forward(self, p: Problem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        with self._gpu.selected():
+            packed = self._products.pack(weight, self._side, x.dtype)
+            return self._products.multiply(x, packed, bias)
+
+    def back(self, p: Problem, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.forward(p, dy, weight.T, bias)
+
+    def weight_gradient(self, p: Problem, dy: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+        """The mask decides here, and not the weight: a block that has just grown is all zero."""
+        dtype = torch.float32 if self.casts_weight else x.dtype
+        if mask is None:
+            return super().weight_gradient(p, dy, x, None).to(dtype)
+        with self._gpu.selected():
+            return self._products.sampled_gradient(dy, x, mask, self._side, dtype)
+
+    def fixed(self, weight: Tensor, back: bool) -> Fixed:
+        packed = {}
+
+        def product(p: Problem, x: Tensor, bias: Tensor | None) -> Tensor:
+            with self._gpu.selected():
+                if x.dtype not in packed:
+                    matrix = weight.T if back else weight
+                    packed[x.dtype] = self._products.pack(matrix, self._side, x.dtype)
+                return self._products.multiply(x, packed[x.dtype], bias)
+
+        return product
+
+    def scratch(self, p: Problem, layout: Layout) -> int:
+        padded = round_up(p.outputs, self._side) * round_up(p.inputs, self._side)
+        parts = self._products.parts_of_gradient(
+            p.tokens, padded // self._side**2, self._gpu.device
+        )
+        # The tiles, or else the partial sums and their total; and a copy of each operand.
+        return 4 * (parts + 1) * padded + 2 * p.numbers
+
+
+class BlockBackend(GpuBackend):
+    name = BlockConvolver.name
+
+    @classmethod
+    def load(cls, gpu: Gpu) -> "BlockBackend":
+        if reason := triton.why_none():
+            raise BackendError(f"{reason}.")
+        if gpu.capability < (8, 0):
+            raise BackendError(f"its kernels are for sm_80 and later, which {gpu.name} is not.")
+        return cls(gpu)
+
+    def build_id(self) -> str:
+        return build_id()
+
+    def convolver_for(self, rule: str, wide: bool) -> BlockConvolver:
+        return BlockConvolver(self.gpu, rules.BLOCKS.get(rule, min(rules.SIDES)), wide)
+
+    def objection(self, weight: Tensor) -> str | None:
+        return super().objection(weight) or (
+            None if weight.ndim == 2 else "no block kernel for a convolution"
+        )
+
+    def misfit(self, pattern: Pattern) -> str | None:
+        fits = rules.of(pattern) in rules.BLOCKS
+        return None if fits else f"triton needs blocks of 32x32 or more, which {pattern} has not"
+
+    def test_own_kernels(self) -> None:
+        """Triton compiles one kernel for sizes that are multiples of 16, and one for the rest."""
+        for side, dtype, ragged in itertools.product(rules.SIDES, ELEMENTS, (False, True)):
+            self.check_products(side, dtype, ragged)
+
+    def check_products(self, side: int, dtype: torch.dtype, ragged: bool) -> None:
+        """Small integers, against dense products on the CPU. The rows of tiles hold from none to
+        seven live ones, which is more than the pipeline has stages."""
+        size, generator = 8 * side - 3 * ragged, torch.Generator().manual_seed(0)
+        weight, x, dy, bias = (
+            torch.randint(-1, 2, shape, generator=generator, dtype=torch.float32, device="cpu")
+            for shape in ((size, size), (1031, size), (1031, size), (size,))
+        )
+        tile = torch.arange(size, device="cpu") // side
+        mask = tile[:, None] > (3 * tile + 2) % 8
+        weight *= mask
+        expected = {
+            "forward": x @ weight.T + bias,
+            "input gradient": dy @ weight,
+            "weight gradient": dy.T @ x * mask,
+        }
+        p, device = Problem(len(x), 1, size, size), self.gpu.device
+        x, dy, bias = (t.to(device, dtype) for t in (x, dy, bias))
+        for source in (dtype, torch.float32):
+            ours = BlockConvolver(self.gpu, side, wide=source != dtype)
+            own, kept = weight.to(device, source), mask.to(device)
+            results = ours.forward(p, x, own, bias), ours.back(p, dy, own, None)
+            sampled = ours.weight_gradient(p, dy, x, kept)
+            for (part, wanted), result in zip(expected.items(), (*results, sampled), strict=True):
+                self.require_equal(result, wanted, f"{part}, {side}x{side}, {source} to {dtype}")
