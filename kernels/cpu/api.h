@@ -133,18 +133,25 @@ void wb_census(const float* weight, const float* latent, const uint8_t* mask,
                int width, double* totals, int64_t* groups, uint8_t* live_rows,
                uint8_t* live_columns);
 
-// Puts `latent` back where `weight` is pruned and still zero. Then, unless `grad` is null, adds
-// decay * weight to it at the pruned positions.
-void wb_restore(float* weight, const float* latent, const uint8_t* mask, float* grad, float decay,
-                int64_t size, int threads);
+// The dense weight is `latent` where `weight` is pruned and still zero, and elsewhere `weight`.
+// Writes it to `weight`, or with `in_latent` to `latent`. Then, unless `grad` is null, adds `decay`
+// times its pruned entries to that.
+void wb_restore(float* weight, float* latent, const uint8_t* mask, float* grad, float decay,
+                int in_latent, int64_t size, int threads);
 
-// Shrinks each kept weight by the largest magnitude that its group of 4 prunes, and zeroes the
-// rest. `size` is a multiple of 4.
-void wb_soft_threshold(const float* weight, const uint8_t* mask, float* soft, int64_t size,
-                       int threads);
+// The same, where the dense weight is `latent` wherever `weight` still equals `written`.
+void wb_restore_written(float* weight, float* latent, const float* written, int in_latent,
+                        int64_t size, int threads);
 
-// Copies `values` to `copy`, unless that is null, and zeroes them outside the mask.
-void wb_apply_mask(float* values, const uint8_t* mask, float* copy, int64_t size, int threads);
+// Shrinks each kept weight by the largest magnitude that its group of 4 prunes, scales it, and
+// zeroes the rest. `size` is a multiple of 4.
+void wb_soft_threshold(const float* weight, const uint8_t* mask, float scale, float* soft,
+                       int64_t size, int threads);
+
+// Copies `values` to `copy`, unless that is null, and with zeros outside the mask to `masked`,
+// which may be `values` itself.
+void wb_apply_mask(const float* values, const uint8_t* mask, float* masked, float* copy,
+                   int64_t size, int threads);
 
 #pragma GCC visibility pop
 

@@ -31,7 +31,7 @@ Floats product(const Problem& p, bool back, const Floats& x, const Floats& weigh
 }  // namespace
 
 Floats masked(Floats weight, const Mask& mask) {
-  wb_apply_mask(weight.data(), mask.data(), nullptr, weight.size(), kThreads);
+  wb_apply_mask(weight.data(), mask.data(), weight.data(), nullptr, weight.size(), kThreads);
   return weight;
 }
 

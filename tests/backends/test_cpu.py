@@ -12,6 +12,8 @@ from tests.oracles import greedy_mask, integers
 from tests.processes import python
 from workbench import backends
 from workbench.backends.convolver import STOCK
+from workbench.backends.masked import Pruning
+from workbench.backends.triton import step_trials
 from workbench.native.problem import Problem
 from workbench.nn._functional import sparse_linear
 from workbench.nn._setup import Setup
@@ -164,7 +166,7 @@ def test_the_native_soft_threshold_is_torchs(cpu, make):
 def test_the_passes_around_a_step(cpu, shape):
     dense, grad = torch.randn(shape), integers(*shape)
     weight, latent, mask = dense.clone(), torch.empty(shape), torch.empty(shape, dtype=torch.bool)
-    cpu.prune_(weight, NM(2, 4, True), mask, latent)
+    cpu.prune_([Pruning(weight, mask, weight, latent)], NM(2, 4, True))
     assert torch.equal(mask, wb.make_mask(dense.abs(), "2:4t"))
     assert torch.equal(weight, dense * mask) and torch.equal(latent, dense)
 
@@ -174,6 +176,14 @@ def test_the_passes_around_a_step(cpu, shape):
 
     cpu.apply_mask_(weight, ~mask, latent.zero_())
     assert torch.equal(weight, dense * ~mask) and torch.equal(latent, dense)
+
+
+@pytest.mark.parametrize("pattern", [NM(2, 4), NM(2, 4, True)], ids=str)
+def test_those_passes_give_the_bits_of_plain_torch(cpu, pattern):
+    start = torch.randn(2, 70, 516)
+    both = (step_trials.results(own, *start.clone(), pattern) for own in (cpu, backends.MASKED))
+    for (part, ours), (_, plain) in zip(*both, strict=True):
+        torch.testing.assert_close(ours, plain, atol=0, rtol=1e-5 * (part == "the statistics"))
 
 
 MASKS = ["2:4t", "2:4", "1:4", "4:2:8", 0.0, 0.05, 0.7, 1.0]

@@ -191,9 +191,15 @@ void check_rule(Size s, bool transposable, bool by_sign) {
   check_product(weight, {s.tokens, s.columns, s.rows}, 1, s.columns);
 
   const Floats pruned = weight;
-  wb_restore(weight.data(), latent.data(), mask.data(), grad.data(), 2, mask.size(), kThreads);
+  wb_restore(weight.data(), latent.data(), mask.data(), nullptr, 0, true, mask.size(), kThreads);
+  require(weight == pruned && latent == dense, "restoring in the latent weight", s);
+  wb_restore_written(weight.data(), latent.data(), pruned.data(), false, mask.size(), kThreads);
+  require(weight == dense, "restoring what was written", s);
+  weight = pruned;
+  wb_restore(weight.data(), latent.data(), mask.data(), grad.data(), 2, false, mask.size(),
+             kThreads);
   require(weight == dense, "restoring", s);
-  wb_apply_mask(weight.data(), mask.data(), nullptr, mask.size(), kThreads);
+  wb_apply_mask(weight.data(), mask.data(), weight.data(), nullptr, mask.size(), kThreads);
   for (size_t i = 0; i < mask.size(); i++) {
     require(pruned[i] == dense[i] * mask[i] && weight[i] == pruned[i], "masking", s);
     require(grad[i] == 2 * dense[i] * !mask[i], "the decay", s);

@@ -60,9 +60,42 @@ def test_lbfgs_evaluates_many_times_in_a_step(method):
     assert wb.check_mask(model[0].weight, "2:4t")
 
 
+class Aliasing(torch.optim.Optimizer):
+    """SGD through views that it took at the start, as a sharding or a flattening optimizer does."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.views = {p: p.data for p in self.param_groups[0]["params"]}
+
+    def step(self):
+        for parameter, view in self.views.items():
+            if parameter.grad is not None:
+                view.add_(parameter.grad, alpha=-self.defaults["lr"])
+
+
+def test_an_optimizer_that_keeps_views_of_the_weights_trains_alike():
+    model, optimizer, sparsifier = setup(Aliasing)
+    train(model, optimizer, 4, X)
+    assert_same(sparsifier, plain(4))
+
+
+@pytest.mark.parametrize("method", ["sr_ste", "s_ste", "decaying"])
+def test_a_view_of_a_weight_follows_it_to_the_end(method):
+    model = mlp(8, 12, 4)
+    optimizer, views = torch.optim.Adam(model.parameters(), 0.1), model.state_dict()
+    schedule = wb.schedules.Constant(refresh_every=1, dense_finish=2)
+    sparsifier = wb.sparsify(model, optimizer, method, schedule=schedule, total_steps=6)
+    for _ in range(6):
+        train(model, optimizer, 1, X)
+        torch.testing.assert_close(views, model.state_dict(), atol=0, rtol=0)
+    assert sparsifier.finalize()[0].weight.data_ptr() == views["0.weight"].data_ptr()
+    assert views["0.weight"].all()
+
+
+@pytest.mark.parametrize("make", [torch.optim.SGD, Aliasing])
 @pytest.mark.parametrize("backend", ["cpu", "masked"])
-def test_edits_between_steps_are_kept(backend):
-    model, optimizer, sparsifier = setup(method="ste", backend=backend)
+def test_edits_between_steps_are_kept(backend, make):
+    model, optimizer, sparsifier = setup(make, "ste", backend)
     expected, mask = sparsifier.latent()["0.weight"], sparsifier.masks()["0.weight"]
     for place in (mask.nonzero()[0].tolist(), (~mask).nonzero()[0].tolist()):
         model[0].weight.data[*place] = expected[*place] = 5.0

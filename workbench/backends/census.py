@@ -40,10 +40,10 @@ def take_census(weight: Tensor, dense: Tensor, masks: Sequence[Tensor], width: i
     sums = [inside.sum(), magnitude.sum(), inside.square_().sum(), magnitude.square_().sum()]
     counts = [torch.count_nonzero(tensor.view(torch.uint8)) for tensor in counted]
     totals = Totals(*torch.stack(counts).tolist(), *torch.stack(sums).tolist())
-    return Census(totals, _groups(mask, width), _live(present, -1), _live(present, -2))
+    return Census(totals, count_groups(mask, width), _live(present, -1), _live(present, -2))
 
 
-def _groups(mask: Tensor, width: int) -> Tensor:
+def count_groups(mask: Tensor, width: int) -> Tensor:
     runs = mask[..., : mask.shape[-1] // width * width].unflatten(-1, (-1, width)).view(torch.uint8)
     codes = runs[..., 0].to(torch.uint8 if width <= 8 else torch.int32, copy=True)
     for place in range(1, width):

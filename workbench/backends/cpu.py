@@ -9,7 +9,7 @@ from workbench._errors import BackendError
 from workbench.backends.census import Census, Totals
 from workbench.backends.convolver import STOCK
 from workbench.backends.cpu_convolver import CpuConvolver
-from workbench.backends.masked import MASKED, MaskedBackend
+from workbench.backends.masked import MASKED, MaskedBackend, Pruning
 from workbench.backends.timings import Timings
 from workbench.native.cpu import CpuKernels
 from workbench.native.problem import Problem
@@ -44,13 +44,16 @@ class CpuBackend(MaskedBackend):
 
     def choose(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
         if not (isinstance(pattern, NM) and self._selects(weight, pattern, stacks=True)):
-            return super().choose(weight, pattern, by_sign)
+            return pattern.choose(weight if by_sign else weight.abs())
         rows, transposable = weight.shape[-2], pattern.transposable
         matrices = weight.flatten(0, -2)
         if not (transposable and rows % pattern.m):  # then no tile would span two of them
             return self.kernels.greedy_mask(matrices, transposable, by_sign).view(weight.shape)
         masks = [self.kernels.greedy_mask(own, True, by_sign) for own in matrices.split(rows)]
         return torch.cat(masks).view(weight.shape)
+
+    def _batches(self, pattern: Pattern) -> bool:
+        return False
 
     def top(self, scores: Tensor, count: int, among: Tensor) -> Tensor:
         if _plain(scores, mask=among) and len(scores):
@@ -64,27 +67,32 @@ class CpuBackend(MaskedBackend):
         self.kernels.select(weight, pattern.transposable, by_sign, pruned=pruned)
         return pruned
 
-    def prune_(self, weight: Tensor, pattern: Pattern, mask: Tensor, copy: Tensor | None) -> None:
-        if (
-            isinstance(pattern, NM)
-            and self._selects(weight, pattern)
-            and _plain(weight, copy, mask=mask)
-        ):
-            self.kernels.select(weight, pattern.transposable, mask=mask, pruned=weight, copy=copy)
-        else:
-            super().prune_(weight, pattern, mask, copy)
+    def prune_(self, layers: Sequence[Pruning], pattern: Pattern) -> None:
+        for layer in layers:
+            weight, mask, pruned, copy, history = layer
+            native = _plain(weight, pruned, copy, mask=mask)
+            if not (isinstance(pattern, NM) and self._selects(weight, pattern) and native):
+                super().prune_([layer], pattern)
+                continue
+            self.kernels.select(weight, pattern.transposable, mask=mask, pruned=pruned, copy=copy)
+            if history is not None:
+                history.bitwise_or_(mask.view(torch.uint8))
 
-    def apply_mask_(self, values: Tensor, mask: Tensor, copy: Tensor | None = None) -> None:
-        if _plain(values, copy, mask=mask):
-            self.kernels.apply_mask(values, mask, copy)
+    def apply_mask_(
+        self, values: Tensor, mask: Tensor, copy: Tensor | None = None, out: Tensor | None = None
+    ) -> None:
+        if _plain(values, copy, out, mask=mask):
+            self.kernels.apply_mask(values, mask, values if out is None else out, copy)
         else:
-            super().apply_mask_(values, mask, copy)
+            super().apply_mask_(values, mask, copy, out)
 
-    def soft_threshold(self, weight: Tensor, mask: Tensor, pattern: Pattern) -> Tensor:
+    def soft_threshold(
+        self, weight: Tensor, mask: Tensor, pattern: Pattern, scale: float = 1.0
+    ) -> Tensor:
         in_fours = isinstance(pattern, NM) and pattern.m == 4 and weight.shape[-1] % 4 == 0
         if in_fours and weight.is_cpu and weight.dtype == torch.float32:
-            return self.kernels.soft_threshold(weight.contiguous(), mask.contiguous())
-        return super().soft_threshold(weight, mask, pattern)
+            return self.kernels.soft_threshold(weight.contiguous(), mask.contiguous(), scale)
+        return super().soft_threshold(weight, mask, pattern, scale)
 
     def restore_(
         self,
@@ -93,11 +101,20 @@ class CpuBackend(MaskedBackend):
         mask: Tensor,
         grad: Tensor | None = None,
         decay: float = 0.0,
+        in_latent: bool = False,
     ) -> None:
         if _plain(weight, latent, grad, mask=mask):
-            self.kernels.restore(weight, latent, mask, grad, decay)
+            self.kernels.restore(weight, latent, mask, grad, decay, in_latent)
         else:
-            super().restore_(weight, latent, mask, grad, decay)
+            super().restore_(weight, latent, mask, grad, decay, in_latent)
+
+    def restore_written_(
+        self, weight: Tensor, latent: Tensor, written: Tensor, in_latent: bool = False
+    ) -> None:
+        if _plain(weight, latent, written):
+            self.kernels.restore_written(weight, latent, written, in_latent)
+        else:
+            super().restore_written_(weight, latent, written, in_latent)
 
     def census(
         self, weight: Tensor, latent: Tensor | None, masks: Sequence[Tensor], width: int

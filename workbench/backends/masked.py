@@ -1,18 +1,30 @@
 """Every operation in plain torch: runs anywhere, and is the oracle for the other back ends."""
 
-import functools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from workbench.backends.census import Census, take_census
 from workbench.backends.convolver import STOCK
-from workbench.patterns import NM, FanIn, Pattern
+from workbench.patterns import NM, VNM, FanIn, Pattern
 from workbench.patterns._ranking import top
-from workbench.patterns._stack import from_rows, from_tiles, rows, tiles
+from workbench.patterns._stack import BULK, from_rows, from_tiles, rows, tiles
 
 _LEAST_CHANNELS = 16  # in a group of a convolution
+
+
+class Pruning(NamedTuple):
+    """Choosing one layer's mask by magnitude. All are stacks of one shape, and all but `weight` are
+    written."""
+
+    weight: Tensor
+    mask: Tensor
+    pruned: Tensor | None = None  # the masked weight; it may be `weight` itself
+    copy: Tensor | None = None  # the weight as it was
+    history: Tensor | None = None  # see census.py
 
 
 class MaskedBackend:
@@ -45,7 +57,30 @@ class MaskedBackend:
 
     def choose(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
         """The mask of the largest magnitudes, or values. weight: (..., outputs, reduction)."""
-        return pattern.choose(weight if by_sign else weight.abs())
+        scores = weight if by_sign else weight.abs()
+        if is_tiled(pattern):
+            return pattern._choose(scores, bulk=True)
+        return pattern.choose(scores)
+
+    def choose_each(self, weights: Iterable[Tensor], pattern: Pattern) -> Iterator[Tensor]:
+        """`choose` for several layers. Small ones of one shape share their operators."""
+        if not self._batches(pattern):
+            yield from (self.choose(weight, pattern) for weight in weights)
+            return
+        for batch in _in_batches(weights):
+            alike = defaultdict(list)
+            masks: dict[int, Tensor] = {}
+            for index, weight in enumerate(batch):
+                alike[weight.shape, weight.dtype, weight.device].append(index)
+            for indices in alike.values():
+                own = [batch[index] for index in indices]
+                stack = torch.stack(own) if len(own) > 1 else own[0][None]
+                masks |= dict(zip(indices, self.choose(stack, pattern), strict=True))
+            yield from (masks[index] for index in range(len(batch)))
+
+    def _batches(self, pattern: Pattern) -> bool:
+        """Whether a stack of layers is chosen faster than its layers, and with the same result."""
+        return is_tiled(pattern)
 
     def top(self, scores: Tensor, count: int, among: Tensor) -> Tensor:
         """The mask of the `count` highest scores that `among` allows. Both are flat."""
@@ -54,22 +89,34 @@ class MaskedBackend:
     def pruned(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
         return torch.where(self.choose(weight, pattern, by_sign), weight, 0).contiguous()
 
-    def prune_(self, weight: Tensor, pattern: Pattern, mask: Tensor, copy: Tensor | None) -> None:
-        """Chooses `mask` by magnitude, then does `apply_mask_`."""
-        mask.copy_(self.choose(weight, pattern))
-        self.apply_mask_(weight, mask, copy)
+    def prune_(self, layers: Sequence[Pruning], pattern: Pattern) -> None:
+        masks = self.choose_each([layer.weight for layer in layers], pattern)
+        for layer, mask in zip(layers, masks, strict=True):
+            layer.mask.copy_(mask)
+            if layer.pruned is not None:
+                self.apply_mask_(layer.weight, layer.mask, layer.copy, layer.pruned)
+            if layer.history is not None:
+                layer.history.bitwise_or_(layer.mask.view(torch.uint8))
 
-    def apply_mask_(self, values: Tensor, mask: Tensor, copy: Tensor | None = None) -> None:
-        """Saves `values` in `copy`, then zeroes them outside the mask."""
+    def apply_mask_(
+        self, values: Tensor, mask: Tensor, copy: Tensor | None = None, out: Tensor | None = None
+    ) -> None:
+        """Saves `values` in `copy`, then zeroes them outside the mask: in place, or into `out`."""
         if copy is not None:
             copy.copy_(values)
+        if out is not None and not out.is_set_to(values):
+            values = out.copy_(values)
         values.masked_fill_(~mask, 0)
 
-    def soft_threshold(self, weight: Tensor, mask: Tensor, pattern: Pattern) -> Tensor:
-        """The kept weights, each shrunk by the largest magnitude that its group prunes."""
+    def soft_threshold(
+        self, weight: Tensor, mask: Tensor, pattern: Pattern, scale: float = 1.0
+    ) -> Tensor:
+        """The kept weights, each shrunk by the largest magnitude that its group prunes, and then
+        scaled."""
         size = weight.abs()
         threshold = _largest_in_group(size.masked_fill(mask, 0), pattern)
-        return size.sub_(threshold).clamp_(min=0).copysign_(weight).masked_fill_(~mask, 0)
+        soft = size.sub_(threshold).clamp_(min=0).copysign_(weight)
+        return soft.mul_(scale).masked_fill_(~mask, 0)
 
     def restore_(
         self,
@@ -78,12 +125,21 @@ class MaskedBackend:
         mask: Tensor,
         grad: Tensor | None = None,
         decay: float = 0.0,
+        in_latent: bool = False,
     ) -> None:
         """Puts `latent` back where the weight is pruned and nobody has written to it since, and
-        adds `decay` times the pruned entries to `grad`."""
-        weight.copy_(torch.where(mask | (weight != 0), weight, latent))
-        if grad is not None:
-            grad.add_(weight.masked_fill(mask, 0), alpha=decay)
+        adds `decay` times the pruned entries to `grad`. With `in_latent`, it is `latent` that
+        becomes this dense weight, which takes no write unless someone has edited `weight`."""
+        dense = latent if in_latent else weight
+        torch.where(mask.logical_or(weight), weight, latent, out=dense)
+        if grad is not None:  # not `add_(alpha=)`, which rounds differently on each device
+            grad.add_(dense.mul(decay).masked_fill_(mask, 0))
+
+    def restore_written_(
+        self, weight: Tensor, latent: Tensor, written: Tensor, in_latent: bool = False
+    ) -> None:
+        """The same for a weight that was set to `written`, and not just masked."""
+        torch.where(weight == written, latent, weight, out=latent if in_latent else weight)
 
     def census(
         self, weight: Tensor, latent: Tensor | None, masks: Sequence[Tensor], width: int
@@ -95,12 +151,29 @@ class MaskedBackend:
         return take_census(weight, dense, masks, width)
 
 
+def is_tiled(pattern: Pattern) -> TypeGuard[NM | VNM]:
+    """Not so a subclass, which may choose in its own way."""
+    return type(pattern) in (NM, VNM)
+
+
+def _in_batches(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """In order, about one piece's worth at a time."""
+    batch: list[Tensor] = []
+    size = 0
+    for weight in weights:
+        batch.append(weight)
+        size += weight.numel()
+        if size >= BULK:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
 def _largest_in_group(values: Tensor, pattern: Pattern) -> Tensor:
     """For each entry, in a shape that broadcasts."""
     if isinstance(pattern, NM):
         groups = tiles(values, 1, pattern.m, 0)
-        largest = functools.reduce(torch.maximum, groups.split(1, -1))
-        return from_tiles(largest.expand_as(groups), values.shape)
+        return from_tiles(groups.amax(-1, keepdim=True).expand_as(groups), values.shape)
     if isinstance(pattern, FanIn):
         matrix = rows(values)
         return from_rows(matrix.amax(1, keepdim=True).expand_as(matrix), values.shape)

@@ -47,9 +47,10 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "wb_best_mask": (c_int, [_P, _N, _N, _N, c_int, c_int, _P, c_int]),
     "wb_top": (c_int, [_P, _P, _N, _N, _P]),
     "wb_census": (None, [_P, _P, _P, _P, _P, _N, _N, c_int, _P, _P, _P, _P]),
-    "wb_restore": (None, [_P, _P, _P, _P, c_float, _N, c_int]),
-    "wb_soft_threshold": (None, [_P, _P, _P, _N, c_int]),
-    "wb_apply_mask": (None, [_P, _P, _P, _N, c_int]),
+    "wb_restore": (None, [_P, _P, _P, _P, c_float, c_int, _N, c_int]),
+    "wb_restore_written": (None, [_P, _P, _P, c_int, _N, c_int]),
+    "wb_soft_threshold": (None, [_P, _P, c_float, _P, _N, c_int]),
+    "wb_apply_mask": (None, [_P, _P, _P, _P, _N, c_int]),
 }
 
 
@@ -236,17 +237,28 @@ class CpuKernels:
         return totals.tolist(), groups, rows, columns
 
     def restore(
-        self, weight: Tensor, latent: Tensor, mask: Tensor, grad: Tensor | None, decay: float
+        self,
+        weight: Tensor,
+        latent: Tensor,
+        mask: Tensor,
+        grad: Tensor | None,
+        decay: float,
+        in_latent: bool,
     ) -> None:
-        self._call("wb_restore", weight, latent, mask, grad, decay, weight.numel())
+        self._call("wb_restore", weight, latent, mask, grad, decay, in_latent, weight.numel())
 
-    def soft_threshold(self, weight: Tensor, mask: Tensor) -> Tensor:
+    def restore_written(
+        self, weight: Tensor, latent: Tensor, written: Tensor, in_latent: bool
+    ) -> None:
+        self._call("wb_restore_written", weight, latent, written, in_latent, weight.numel())
+
+    def soft_threshold(self, weight: Tensor, mask: Tensor, scale: float) -> Tensor:
         soft = torch.empty_like(weight)
-        self._call("wb_soft_threshold", weight, mask, soft, weight.numel())
+        self._call("wb_soft_threshold", weight, mask, scale, soft, weight.numel())
         return soft
 
-    def apply_mask(self, values: Tensor, mask: Tensor, copy: Tensor | None) -> None:
-        self._call("wb_apply_mask", values, mask, copy, values.numel())
+    def apply_mask(self, values: Tensor, mask: Tensor, masked: Tensor, copy: Tensor | None) -> None:
+        self._call("wb_apply_mask", values, mask, masked, copy, values.numel())
 
 
 def _check(status: int | None, name: str) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from workbench._errors import InputError, require_choice, require_int
 from workbench.patterns import _kernels
 from workbench.patterns._stack import from_tiles, in_pieces, tiles
+from workbench.patterns._tile_rules import greedy_in_tiles, largest_in_rows
 
 ALGORITHMS = ("greedy", "best")
 
@@ -51,16 +52,20 @@ class NM:
     @property
     def _is_greedy_2to4(self) -> bool:
         """Whether it follows the rule that the kernels have: kernels/common/tile_rule.h."""
-        return (self.n, self.m) == (2, 4) and (self.algorithm == "greedy" or not self.transposable)
+        greedy = type(self) is NM and (self.algorithm == "greedy" or not self.transposable)
+        return greedy and (self.n, self.m) == (2, 4)
 
     @property
     def _tile(self) -> tuple[int, int]:
         return self.m if self.transposable else 1, self.m
 
     def choose(self, scores: Tensor) -> Tensor:
+        return self._choose(scores, bulk=not scores.is_cpu)
+
+    def _choose(self, scores: Tensor, bulk: bool) -> Tensor:
         if self.transposable and self.algorithm == "best":
             return _kernels.best(scores, self.n, self.m)
-        return in_pieces(self._by_rank, scores, *self._tile)
+        return in_pieces(self._by_rank, scores, *self._tile, bulk)
 
     def holds(self, mask: Tensor) -> bool:
         tiled, dtype = tiles(mask, *self._tile, False), torch.uint8 if self.m < 256 else None
@@ -71,24 +76,5 @@ class NM:
         # Padding follows the real entries of its row and column, so it loses every tie with them.
         lowest = -math.inf if scores.is_floating_point() else torch.iinfo(scores.dtype).min
         tiled = tiles(scores, *self._tile, lowest)
-        order = tiled.flatten(-2).argsort(dim=-1, descending=True, stable=True)
-        if self.transposable:
-            keep = self._greedy(order)
-        else:
-            keep = torch.zeros_like(order, dtype=torch.bool).scatter_(
-                -1, order[..., : self.n], True
-            )
-        return from_tiles(keep.reshape(tiled.shape), scores.shape)
-
-    def _greedy(self, order: Tensor) -> Tensor:
-        """Visits each tile's entries in `order`, keeping those whose row and column have room."""
-        in_row = order.new_zeros(*order.shape[:-1], self.m, dtype=torch.int16)
-        in_column = torch.zeros_like(in_row)
-        keep = torch.zeros_like(order, dtype=torch.bool)
-        for entry in order.split(1, dim=-1):
-            row, column = entry // self.m, entry % self.m
-            room = (in_row.gather(-1, row) < self.n) & (in_column.gather(-1, column) < self.n)
-            keep.scatter_(-1, entry, room)
-            in_row.scatter_add_(-1, row, room.short())
-            in_column.scatter_add_(-1, column, room.short())
-        return keep
+        rule = greedy_in_tiles if self.transposable else largest_in_rows
+        return from_tiles(rule(tiled, self.n), scores.shape)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _PIECES, _LEAST_PIECE = 16, 2**16
+BULK = 2**22  # scores; where each operator costs a launch, no piece is smaller
 
 
 def as_stack(weight: Tensor) -> Tensor:
@@ -53,10 +54,11 @@ def from_tiles(tiled: Tensor, shape: torch.Size) -> Tensor:
 
 
 def in_pieces(
-    choose: Callable[[Tensor], Tensor], scores: Tensor, height: int, width: int
+    choose: Callable[[Tensor], Tensor], scores: Tensor, height: int, width: int, bulk: bool
 ) -> Tensor:
     """`choose` on a few tiles at a time, since a sort takes several times its input's memory."""
-    if torch.compiler.is_compiling() or (pieces := scores.numel() // _LEAST_PIECE) < 2:
+    least = BULK if bulk else _LEAST_PIECE
+    if torch.compiler.is_compiling() or (pieces := scores.numel() // least) < 2:
         return choose(scores)
     down, across = -(-scores.shape[-2] // height), -(-scores.shape[-1] // width)
     axis, count, unit = (-2, down, height) if down >= min(across, _PIECES) else (-1, across, width)

@@ -42,14 +42,17 @@ class VNM:
         return NM(self.n, self.m).objection(outputs, reduction)
 
     def choose(self, scores: Tensor) -> Tensor:
-        return in_pieces(self._choose, scores, self.v, self.m)
+        return self._choose(scores, bulk=not scores.is_cpu)
 
-    def _choose(self, scores: Tensor) -> Tensor:
+    def _choose(self, scores: Tensor, bulk: bool) -> Tensor:
+        return in_pieces(self._by_rank, scores, self.v, self.m, bulk)
+
+    def _by_rank(self, scores: Tensor) -> Tensor:
         dtype = summable(scores)
         scores = scores.to(dtype).clamp(min=torch.finfo(dtype).min)  # so above a dead column's
-        live = NM(_LIVE, self.m).choose(self._columns(scores).sum(-1))
+        live = NM(_LIVE, self.m)._by_rank(self._columns(scores).sum(-1))
         live = live.repeat_interleave(self.v, -2)[..., : scores.shape[-2], :]
-        return NM(self.n, self.m).choose(scores.masked_fill_(~live, -torch.inf))
+        return NM(self.n, self.m)._by_rank(scores.masked_fill_(~live, -torch.inf))
 
     def holds(self, mask: Tensor) -> bool:
         live = self._columns(mask).any(-1)

@@ -44,11 +44,11 @@ class Driver:
         """Rebuilds what follows from the layers' state, after `start` or a load."""
         for layer in self.layers:
             layer.gradient.masked = layer.sparse and not self.method.straight_through
-            self._look_ahead(layer)
+        self._look_ahead(self.layers)
 
     def notice_load(self, layer: Layer) -> None:
         layer.notice_load()
-        self._look_ahead(layer)  # a backward rule may depend on the weights
+        self._look_ahead([layer])  # a backward rule may depend on the weights
 
     def unmask(self) -> None:
         for layer in self._sparse_layers():
@@ -89,9 +89,9 @@ class Driver:
             self._unmasked = False
             for layer in touched:
                 self._settle(layer)
-                self._look_ahead(layer)
                 if layer.sparse:
                     layer.backend.vouch(layer.weight)
+            self._look_ahead(touched)
 
     def _advance(self) -> None:
         step, was_sparse = self.layers[0].step, self.peers[0].sparse
@@ -104,8 +104,7 @@ class Driver:
         if any(layer.ranked_globally for layer in due):
             due = [x for x in self.peers if x.ranked_globally or x in due]
         fused = [x for x in due if self._can_fuse(x, step)]
-        for layer in fused:
-            self.method._refresh_by_magnitude(layer)
+        self.method._refresh_by_magnitude(fused)
         self._commit(self._propose([x for x in due if x not in fused]))
         self._conclude(bool(due))
 
@@ -166,8 +165,15 @@ class Driver:
             layer.stale, layer.gradient.dense = False, None
             self._settle(layer)
 
-    def _look_ahead(self, layer: Layer) -> None:
+    def _look_ahead(self, layers: Sequence[Layer]) -> None:
         """Prepares the coming forward and backward pass."""
+        sparse = [layer for layer in layers if layer.sparse]
+        rules = dict(zip(sparse, self.method._backward_rules(sparse), strict=True))
+        for layer in layers:
+            layer.backward = rules.get(layer)
+            self._prepare(layer)
+
+    def _prepare(self, layer: Layer) -> None:
         coming, method = layer.step + 1, self.method
         chooses = method._prunes and layer.context.timeline.share(coming) > 0
         reads = method._reads_gradient and chooses and self._is_due(layer, coming)
@@ -175,7 +181,6 @@ class Driver:
         unread = layer.gradient.masked and not layer.gradient.wanted
         samples = unread and layer.pattern.sparsity >= _LEAST_SAMPLED
         layer.link.mask = layer.mask if samples and not shards.is_sharded(layer.parameter) else None
-        layer.backward = method._backward_rule(layer) if layer.sparse else None
         layer.leak = method._leaks(layer)
         placement.keep_up(layer, self.backend)
 

@@ -1,6 +1,7 @@
 """One pruned weight: its mask, the dense weight behind it, and the moves between the two."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from workbench.backends.census import EVER, FIRST, Census
-from workbench.backends.masked import MaskedBackend
+from workbench.backends.masked import MaskedBackend, Pruning, is_tiled
 from workbench.nn._backward import BackwardRule
-from workbench.patterns._protocol import is_adjustable
+from workbench.patterns._protocol import Pattern, is_adjustable
 from workbench.sparsity import saved, shards
 from workbench.sparsity.context import Context
 from workbench.sparsity.gradient import Gradient
@@ -50,6 +51,7 @@ class Layer:
         self.latent: Tensor | None = None  # only if the effective weight has lost something
         self.written: Tensor | None = None  # the effective weight, unless it is mask * latent
         self.exposed = False  # the parameter holds the dense weight
+        self._traded = False  # it does so in the latent weight's memory, and `latent` in its own
         self.stale = False  # other weights were loaded since the last step
         self.gradient = Gradient(self)
         self.backward: BackwardRule | None = None
@@ -80,9 +82,12 @@ class Layer:
         """The whole tensor, as patterns and methods see it. Shards would cut through tiles."""
         return self.layout(self.whole(part))
 
-    def unstack(self, stack: Tensor) -> Tensor:
-        """The inverse of `stack`."""
+    def unstack(self, stack: Tensor, spare: bool = False) -> Tensor:
+        """The inverse of `stack`. The result is a copy, unless the caller can `spare` the stack."""
         if self.parameter.ndim == 2 and self.layout(self.mask) is self.mask:
+            alike = (stack.device, stack.stride()) == (self.mask.device, self.mask.stride())
+            if spare and alike and not shards.is_sharded(self.parameter):
+                return stack
             whole = stack
         else:
             whole = stack.new_empty(self.parameter.shape)
@@ -105,7 +110,7 @@ class Layer:
         dense = self.weight.clone()
         if not self.exposed:
             self.follow_parameter()
-            self._restore(dense, None, 0.0)
+            self._restore(dense, None, 0.0, in_latent=False)
         return dense
 
     def best_mask(self) -> Tensor:
@@ -116,6 +121,9 @@ class Layer:
         if for_real and self.begun:
             self._history().bitwise_or_(mask.view(torch.uint8))
         self.begun |= for_real
+        self._take_mask(mask)
+
+    def _take_mask(self, mask: Tensor) -> None:
         if self.mask_step is not None and self.mask_step < self.step:
             self.previous_mask, self.flip_interval = self.mask, self.step - self.mask_step
         self.mask, self.mask_step = mask, self.step
@@ -135,38 +143,62 @@ class Layer:
 
     def write(self, effective: Tensor | None) -> None:
         """Dense to effective: to these values, or with None to the masked weight."""
+        dense, out, copy = self._places()
         if effective is None:
-            self.backend.apply_mask_(self.weight, self.mask, self.latent)
+            self.backend.apply_mask_(dense, self.mask, copy, out)
         else:
-            self.latent = self.weight.clone()
-            self.weight.copy_(effective)
-        self.written, self.exposed = effective, False
+            if not self._traded:
+                self.latent = dense.clone()
+            out.copy_(effective)
+        self._cover(effective)
 
-    def prune_by_magnitude(self) -> None:
-        """Dense to effective, under a fresh mask: one pass over memory, where the back end can."""
-        mask = torch.empty_like(self.mask) if self.previous_mask is None else self.previous_mask
-        latent = None if self.latent is None else self.layout(self.latent)
-        self.backend.prune_(self.layout(self.weight), self.pattern, self.layout(mask), latent)
-        self.set_mask(mask)
-        self.exposed = False
+    def _places(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The dense weight, where the effective one goes, and any place to save the first."""
+        weight = self.weight
+        if self._traded and self.latent is not None:
+            return weight, self.latent, None
+        return weight, weight, self.latent
+
+    def _cover(self, written: Tensor | None) -> None:
+        if self._traded:
+            self._trade()
+        self.written, self.exposed = written, False
 
     def expose(self, decay: float = 0.0) -> None:
         """Effective to dense. Adds `decay` times the pruned weights to the gradient."""
-        if decay or not self.exposed:
-            self._restore(self.weight, self.grad if decay else None, decay)
+        if self.latent is not None and (decay or not self.exposed):
+            trades = not self.exposed and self._can_trade(self.latent)
+            self._restore(self.weight, self.grad if decay else None, decay, in_latent=trades)
+            if trades:
+                self._trade()
         self.exposed = True
 
-    def _restore(self, weight: Tensor, grad: Tensor | None, decay: float) -> None:
+    def _can_trade(self, latent: Tensor) -> bool:
+        """Pointing the parameter at the latent weight for the step spares a copy each way. Only
+        torch's own optimizers are known to keep no other view of a parameter's memory."""
+        weight = self.parameter
+        plain = type(weight) is torch.nn.Parameter and (weight.is_cpu or weight.is_cuda)
+        stock = type(self.optimizer()).__module__.startswith("torch.optim.")
+        return plain and stock and weight.stride() == latent.stride()
+
+    def _trade(self) -> None:
+        assert self.latent is not None
+        self.parameter.data, self.latent = self.latent, self.parameter.data
+        self._traded = not self._traded
+
+    def _restore(self, weight: Tensor, grad: Tensor | None, decay: float, in_latent: bool) -> None:
         """An entry that someone has changed since we wrote it keeps its new value."""
         if self.latent is not None and self.written is not None:
-            torch.where(weight == self.written, self.latent, weight, out=weight)
+            self.backend.restore_written_(weight, self.latent, self.written, in_latent)
         elif self.latent is not None:
-            self.backend.restore_(weight, self.latent, self.mask, grad, decay)
+            self.backend.restore_(weight, self.latent, self.mask, grad, decay, in_latent)
 
     def release(self) -> None:
         """Leaves the parameter dense, with its latent values if it has them."""
         self.follow_parameter()
         self.expose()
+        if self._traded:
+            self.write(self.weight)
         self._history()
         self.sparse = self.exposed = self.gradient.masked = False
         self.latent = self.written = self.kept_when_pruned = None
@@ -210,6 +242,35 @@ class Layer:
         self.pattern = self.context.timeline.pattern(self.step, self.target)
         if is_adjustable(self.target) and "sparsity" in state:
             self.pattern = self.target.at(state["sparsity"])
+
+
+def by_rule(
+    layers: Iterable[Layer], pattern_of: Callable[[Layer], Pattern]
+) -> Iterator[tuple[MaskedBackend, Pattern, list[Layer]]]:
+    """The layers whose masks can be chosen together."""
+    alike = defaultdict(list)
+    for layer in layers:
+        pattern = pattern_of(layer)  # a user's own need not be hashable
+        alike[layer.backend, pattern if is_tiled(pattern) else layer].append(layer)
+    return ((own[0].backend, pattern_of(own[0]), own) for own in alike.values())
+
+
+def refresh_by_magnitude(layers: Sequence[Layer], prune: bool) -> None:
+    """Gives exposed, unsharded layers the masks of their largest weights. With `prune`, the same
+    pass over memory also takes each from dense to effective."""
+    for backend, pattern, alike in by_rule(layers, lambda layer: layer.pattern):
+        masks, jobs = [], []
+        for layer in alike:
+            spare = layer.previous_mask
+            masks.append(torch.empty_like(layer.mask) if spare is None else spare)
+            dense, out, copy = layer._places() if prune else (layer.weight, None, None)
+            own = [t if t is None else layer.layout(t) for t in (out, copy, layer._history())]
+            jobs.append(Pruning(layer.layout(dense), layer.layout(masks[-1]), *own))
+        backend.prune_(jobs, pattern)
+        for layer, mask in zip(alike, masks, strict=True):
+            layer._take_mask(mask)
+            if prune:
+                layer._cover(None)
 
 
 _TENSORS = ("mask", "previous_mask", "history", "latent", "written")

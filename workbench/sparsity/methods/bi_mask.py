@@ -15,7 +15,7 @@ from workbench._errors import require_int
 from workbench.nn._backward import BackwardRule
 from workbench.patterns import NM, Pattern
 from workbench.patterns._stack import tiles
-from workbench.sparsity.layer import Layer
+from workbench.sparsity.layer import Layer, by_rule
 from workbench.sparsity.methods.ste import SRSTE
 from workbench.sparsity.timeline import check_duration, to_steps
 from workbench.sparsity.view import LayerView
@@ -30,19 +30,27 @@ def has_second_mask(layer: Layer) -> bool:
     return isinstance(layer.target, NM) and not layer.target.transposable
 
 
-def with_second_mask(
-    rule: BackwardRule | None, layer: Layer, order: Tensor | None = None
-) -> BackwardRule | None:
-    """Adds the mask of the largest effective weights along the outputs, taken in `order`."""
-    if not has_second_mask(layer):
-        return rule
-    weight = layer.stack(layer.weight)
-    ordered = weight if order is None else weight.index_select(-2, order)
-    chosen = layer.backend.choose(ordered.mT, layer.target).mT
-    if order is not None:
-        chosen = chosen.index_select(-2, order.argsort())
-    mask = layer.whole(layer.unstack(chosen) & layer.mask)
-    return BackwardRule(mask, None if rule is None else rule.seed)
+def with_second_masks(
+    rules: Sequence[BackwardRule | None], layers: Sequence[Layer]
+) -> list[BackwardRule | None]:
+    """Adds to each rule the mask of the largest effective weights along the outputs, taken in the
+    layer's `order` if it has one. A layer with an adapter gets the exact input gradient."""
+    result = dict(zip(layers, rules, strict=True))
+    masked = (layer for layer in layers if has_second_mask(layer) and "adapter" not in layer.state)
+    for backend, pattern, own in by_rule(masked, lambda layer: layer.target):
+        transposes = (_in_order(layer).mT for layer in own)
+        for layer, chosen in zip(own, backend.choose_each(transposes, pattern), strict=True):
+            chosen, rule = chosen.mT, result[layer]
+            if (order := layer.state.get("order")) is not None:
+                chosen = torch.empty_like(chosen).index_copy_(-2, order, chosen)
+            mask = layer.whole(layer.unstack(chosen).logical_and_(layer.mask))
+            result[layer] = BackwardRule(mask, None if rule is None else rule.seed)
+    return list(result.values())
+
+
+def _in_order(layer: Layer) -> Tensor:
+    weight, order = layer.stack(layer.weight), layer.state.get("order")
+    return weight if order is None else weight.index_select(-2, order)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,5 +100,5 @@ class BiMask(SRSTE):
         ]
         return max((order.to(mask.device) for order in orders), key=survivors)
 
-    def _backward_rule(self, layer: Layer) -> BackwardRule | None:
-        return with_second_mask(super()._backward_rule(layer), layer, layer.state.get("order"))
+    def _backward_rules(self, layers: Sequence[Layer]) -> list[BackwardRule | None]:
+        return with_second_masks(super()._backward_rules(layers), layers)

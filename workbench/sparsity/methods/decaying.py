@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench._errors import InputError, require_choice
-from workbench.sparsity.layer import Layer
+from workbench.sparsity.layer import Layer, refresh_by_magnitude
 from workbench.sparsity.methods.ste import STE
 from workbench.sparsity.timeline import Timeline, check_duration, to_steps
 
@@ -51,8 +51,8 @@ class Decaying(STE):
             return 0.0
         return 1 - taken / span if self.shape == "linear" else _LAST_DELTA ** (taken / span)
 
-    def _is_plain_magnitude(self, layer: Layer) -> bool:
-        return layer.written is None and super()._is_plain_magnitude(layer)
+    def _refresh_by_magnitude(self, layers: Sequence[Layer]) -> None:
+        refresh_by_magnitude(layers, prune=not any(map(self._delta, layers)))
 
     def _effective(self, layer: Layer) -> Tensor | None:
         delta = self._delta(layer)

@@ -10,7 +10,7 @@ from workbench._errors import name_of
 from workbench.nn._backward import BackwardRule
 from workbench.patterns import Pattern
 from workbench.sparsity import allocation
-from workbench.sparsity.layer import Layer
+from workbench.sparsity.layer import Layer, refresh_by_magnitude
 from workbench.sparsity.schedules import Constant, Schedule
 from workbench.sparsity.timeline import Timeline
 from workbench.sparsity.view import LayerView
@@ -105,9 +105,9 @@ class Method:
         """Whether `update` comes to keeping the largest weights, so that the next can stand in."""
         return False
 
-    def _refresh_by_magnitude(self, layer: Layer) -> None:
+    def _refresh_by_magnitude(self, layers: Sequence[Layer]) -> None:
         """This one also does `_effective`, as keeping those weights as they are."""
-        layer.prune_by_magnitude()
+        refresh_by_magnitude(layers, prune=True)
 
     def _effective(self, layer: Layer) -> Tensor | None:
         """From the dense weight in the parameter. None stands for the masked weight."""
@@ -119,6 +119,10 @@ class Method:
 
     def _backward_rule(self, layer: Layer) -> BackwardRule | None:
         return None
+
+    def _backward_rules(self, layers: Sequence[Layer]) -> list[BackwardRule | None]:
+        """The same for several sparse layers, where they can share the work."""
+        return [self._backward_rule(layer) for layer in layers]
 
     def _changes_backward(self, layer: Layer) -> bool:
         """Whether there will be a backward rule."""

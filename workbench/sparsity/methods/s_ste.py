@@ -4,12 +4,13 @@ Each kept weight shrinks by the largest magnitude that its group prunes. One fac
 fitted by least squares at the start and then frozen, restores the scale. Hu et al. 2024.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from workbench.patterns import NM, FanIn, Pattern, Unstructured
-from workbench.sparsity.layer import Layer
+from workbench.sparsity.layer import Layer, refresh_by_magnitude
 from workbench.sparsity.methods.ste import STE
 
 
@@ -25,12 +26,14 @@ class SSTE(STE):
             return None
         return "each group to have one threshold: use N:M without the t, 'unstructured' or 'fan_in'"
 
-    def _refresh_by_magnitude(self, layer: Layer) -> None:
-        layer.set_mask(layer.best_mask())
+    def _refresh_by_magnitude(self, layers: Sequence[Layer]) -> None:
+        refresh_by_magnitude(layers, prune=False)
 
     def _effective(self, layer: Layer) -> Tensor:
         weight, mask = layer.stack(layer.weight), layer.stack(layer.mask)
-        soft = layer.backend.soft_threshold(weight, mask, layer.target)
-        if "scale" not in layer.state and (energy := float(soft.double().square().sum())):
-            layer.state["scale"] = float((soft.double() * weight).sum()) / energy
-        return layer.unstack(soft.mul_(layer.state.get("scale", 1.0)))
+        if "scale" not in layer.state:
+            soft = layer.backend.soft_threshold(weight, mask, layer.target).double()
+            if energy := float(soft.square().sum()):
+                layer.state["scale"] = float((soft * weight).sum()) / energy
+        scale = layer.state.get("scale", 1.0)
+        return layer.unstack(layer.backend.soft_threshold(weight, mask, layer.target, scale), True)

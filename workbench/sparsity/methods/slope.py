@@ -17,7 +17,7 @@ from workbench.nn._backward import BackwardRule
 from workbench.patterns import Pattern
 from workbench.patterns._stack import from_rows, rows
 from workbench.sparsity.layer import Layer
-from workbench.sparsity.methods.bi_mask import has_second_mask, needs_nm, with_second_mask
+from workbench.sparsity.methods.bi_mask import has_second_mask, needs_nm, with_second_masks
 from workbench.sparsity.methods.fixed import Static
 from workbench.sparsity.methods.ste import WithMVUE
 from workbench.sparsity.optimizers import group_of
@@ -55,9 +55,8 @@ class SLoPe(WithMVUE, Static):
     def _changes_backward(self, layer: Layer) -> bool:
         return self.mvue or has_second_mask(layer)
 
-    def _backward_rule(self, layer: Layer) -> BackwardRule | None:
-        rule = super()._backward_rule(layer)
-        return rule if "adapter" in layer.state else with_second_mask(rule, layer)
+    def _backward_rules(self, layers: Sequence[Layer]) -> list[BackwardRule | None]:
+        return with_second_masks(super()._backward_rules(layers), layers)
 
     def _wants_gradient(self, layer: Layer) -> bool:
         total = layer.context.timeline.total
