@@ -274,7 +274,7 @@ def _described(weight: Tensor) -> tuple[Any, ...]:
 
 def _plain(arguments: Sequence[object]) -> list[object]:
     # Asking whether a number is a Tensor is slow.
-    return [a if type(a) is int or not isinstance(a, Tensor) else a.data_ptr() for a in arguments]
+    return [a.data_ptr() if hasattr(a, "data_ptr") else a for a in arguments]
 
 
 def _widened(bias: Tensor | None) -> Tensor | None:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 _on_host = contextvars.ContextVar("on_host", default=False)
 
@@ -20,6 +20,8 @@ def _dtensors() -> Any:
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    if type(tensor) in (Tensor, nn.Parameter):  # asked many times in each step
+        return False
     return (module := _dtensors()) is not None and isinstance(tensor, module.DTensor)
 
 
