@@ -14,6 +14,7 @@ from tests.processes import TINY
 from tests.training import small
 from tests.training.small import assert_same_bits, cut_back, resume, signal_at, train
 from workbench.sparsity.methods import BY_NAME
+from workbench.training.config import compose_job, parse_request
 from workbench.training.launch import launch
 
 STORED = Path(__file__).with_name("stored")
@@ -130,6 +131,14 @@ def test_the_first_command_with_resume_added_resumes():
     words = [*TINY, "method=rigl", "model.activation=relu2", "backend=cpu"]
     whole = wb.train(*words)
     assert_same_bits(wb.train(*words, f"resume={cut_back(whole, 3, 'run')}"), whole)
+
+
+def test_a_run_of_rigl_from_before_its_interval_had_a_floor_goes_on_as_it_was():
+    words = [*TINY, "method=rigl", "trainer.steps=20", "trainer.checkpoint_every=5"]
+    words += ["trainer.checkpoints_kept=9", "backend=cpu"]
+    whole = wb.train(*words, "schedule.refresh_every=0.003")
+    again = compose_job(parse_request(words), [*words, f"resume={cut_back(whole, 5, 'run')}"])
+    assert_same_bits(launch(again), whole)
 
 
 def test_a_finished_run_is_left_alone_or_grows_with_its_schedules_as_they_were():

@@ -22,6 +22,10 @@ from workbench.sparsity.timeline import Timeline, check_duration, to_steps
 
 ShareOfStep = Callable[[int, Any], float]
 
+# `refresh_every="auto"` is this share of the run, but no less than RigL's authors' 100 steps: what
+# has grown from zero needs time, or it is the first to be dropped. A short run still gets ten.
+AUTO_SHARE, _LEAST_STEPS, _LEAST_REFRESHES = 0.003, 100, 10
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -30,7 +34,7 @@ class Schedule:
 
     _: KW_ONLY
     warmup: float = 0
-    refresh_every: float | None = None
+    refresh_every: float | str | None = None
     dense_finish: float = 0
 
     _durations: ClassVar[tuple[str, ...]] = ()
@@ -39,7 +43,7 @@ class Schedule:
     def __post_init__(self) -> None:
         for name in ("warmup", "dense_finish", *self._durations):
             check_duration(name, getattr(self, name))
-        if self.refresh_every is not None:
+        if self.refresh_every not in (None, "auto"):
             check_duration("refresh_every", self.refresh_every)
         if self.refresh_every == 0:
             raise InputError("refresh_every must be at least 1. For a fixed mask, use 'magnitude'.")
@@ -48,7 +52,7 @@ class Schedule:
         """sparsity: the target, over all the layers."""
         start = self._start(total_steps)
         finish = self._steps("dense_finish", total_steps)
-        every = self._steps("refresh_every", total_steps)
+        every = self._interval(total_steps)
         if total_steps is None and finish:
             raise InputError("dense_finish counts back from the end, so give total_steps.")
         # With no dense finish, a warm-up may last the whole run: train dense, then prune once.
@@ -59,6 +63,14 @@ class Schedule:
             )
         end = total_steps - finish if total_steps and finish else None
         return self._shape(Timeline(total_steps, start, every, end), sparsity)
+
+    def _interval(self, total_steps: int | None) -> int:
+        if self.refresh_every != "auto":
+            return self._steps("refresh_every", total_steps)
+        if total_steps is None:
+            raise InputError("refresh_every='auto' follows the run's length, so give total_steps.")
+        least = min(_LEAST_STEPS, total_steps // _LEAST_REFRESHES)
+        return max(least, to_steps("refresh_every", AUTO_SHARE, total_steps))
 
     def _start(self, total_steps: int | None) -> int:
         return self._steps("warmup", total_steps)
@@ -78,7 +90,7 @@ class Constant(Schedule):
     """The target sparsity throughout."""
 
     warmup: float = 0
-    refresh_every: float | None = None
+    refresh_every: float | str | None = None
     dense_finish: float = 0
 
 

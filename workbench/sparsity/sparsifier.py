@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from workbench._errors import InputError, name_of
-from workbench.sparsity import convert, placement, saved, shards, statistics, watch
+from workbench.sparsity import convert, placement, refusals, saved, shards, statistics, watch
 from workbench.sparsity.driver import Driver
 from workbench.sparsity.hooks import LoadHook, hook_optimizer
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.report import LayerReport, Report
-from workbench.sparsity.schedules import Schedule
+from workbench.sparsity.schedules import AUTO_SHARE, Schedule
 from workbench.sparsity.selection import Candidate
 
 STATE_FORMAT = 1
@@ -43,6 +43,7 @@ class Sparsifier:
         self._statistics = statistics.Statistics(list(self._layers.values()))
         self._handles: list[RemovableHandle] = []
         self._active = True
+        self._floored = True  # see `_keep_interval`
         if self._method._prunes:
             for driver in drivers:
                 for layer in driver.layers:
@@ -94,12 +95,14 @@ class Sparsifier:
             "method": self._method.name,
             "layers": layers,
             "shared": shared,
+            "floored_interval": self._floored,
             "choices": {name: placement.choices(layer) for name, layer in timed},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Leaves the weights alone: load the model's state too, before or after."""
         self._check_state(state)
+        self._keep_interval(state.get("floored_interval", False))
         for name, layer in self._settled().items():
             layer.load_state_dict(state["layers"][name])
         self._context.state = saved.copied(state.get("shared", {}))
@@ -133,6 +136,15 @@ class Sparsifier:
         return (
             f"Sparsifier({self._method!r}, {len(self._layers)} layers, backend={self._backend!r})"
         )
+
+    def _keep_interval(self, floored: bool) -> None:
+        """A state from before `refresh_every="auto"` goes on at that interval with no floor."""
+        if floored != self._floored and self._schedule.refresh_every == "auto":
+            every = "auto" if floored else AUTO_SHARE
+            schedule = dataclasses.replace(self._schedule, refresh_every=every)
+            total, layers = self._context.timeline.total, list(self._layers.values())
+            self._context.timeline = refusals.timeline(self._method, schedule, total, layers)
+            self._floored = floored
 
     def _unpruned(self) -> list[Candidate]:
         return [candidate for candidate in self._candidates if candidate.skipped]

@@ -15,6 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from workbench._errors import InputError, about
+from workbench.sparsity.schedules import AUTO_SHARE
 from workbench.tracking.run import Run, read_config
 from workbench.training.config import Request, compose_job, make_importable
 from workbench.training.settings import read_settings
@@ -86,6 +87,9 @@ def continued(config: dict[str, Any], path: Path) -> dict[str, Any]:
             f"a resumed run stays in {path}, so leave out `out`. To start another run from its "
             "weights, use init_from=."
         )
+    if [own["schedule"].get("refresh_every") for own in (old, new)] == [AUTO_SHARE, "auto"]:
+        new["schedule"]["refresh_every"] = AUTO_SHARE  # RigL's default when the run began
+        config = {**config, "schedule": new["schedule"]}
     before, now = old["trainer"], new["trainer"]
     if now["schedule_steps"] is None:
         grows = now["steps"] != before["steps"]

@@ -182,3 +182,30 @@ def test_the_parts_can_be_replaced(grow):
     assert torch.equal(
         sparsifier.masks()["weight"], highest(growth.masked_fill(stay, math.inf), 64)
     )
+
+
+def moves(sparsifier, model, optimizer, steps):
+    """Which of the next steps change the mask."""
+    masks = [sparsifier.masks()["weight"]]
+    for _ in range(steps):
+        optimizer.zero_grad()
+        backward(model, torch.randn(16, 16))
+        optimizer.step()
+        masks.append(sparsifier.masks()["weight"])
+    return [step for step in range(1, steps + 1) if not torch.equal(*masks[step - 1 : step + 1])]
+
+
+@pytest.mark.parametrize(("total", "every"), [(8, 1), (40, 4), (1200, 100), (50_000, 150)])
+def test_by_default_what_has_grown_gets_time_to_learn(total, every):
+    model, optimizer, sparsifier = setup("rigl", total_steps=total)
+    assert moves(sparsifier, model, optimizer, 2 * every) == [every, 2 * every]
+
+
+def test_a_state_from_before_that_floor_keeps_its_interval():
+    old = setup("rigl", total_steps=1200, schedule={"refresh_every": 0.003})[2].state_dict()
+    del old["floored_interval"]
+    for _ in range(2):  # and so does the state that is saved next
+        model, optimizer, sparsifier = setup("rigl", total_steps=1200)
+        sparsifier.load_state_dict(old)
+        old = sparsifier.state_dict()
+        assert moves(sparsifier, model, optimizer, 9) == [4, 8]

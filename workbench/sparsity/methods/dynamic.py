@@ -44,7 +44,7 @@ class RigL(Method):
         scores.check_score("grow", self.grow)
 
     def default_schedule(self) -> Schedule:
-        return Cosine(end=0.75, refresh_every=0.003)
+        return Cosine(end=0.75, refresh_every="auto")
 
     @property
     def _needs_optimizer(self) -> bool:
