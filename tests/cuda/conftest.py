@@ -1,5 +1,6 @@
 """Tests that take `site` run on the host's stand-in, or under `make gpu-check` on the real GPU."""
 
+import importlib
 import os
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import torch
 
 from tests.cuda import host, host_cusparselt
 from workbench import BackendError, backends
+from workbench.backends import triton
 from workbench.backends.cuda import choice, cutlass, loading
 from workbench.backends.masked import MASKED
 from workbench.backends.triton.block import BlockBackend
@@ -25,7 +27,21 @@ _LOADS_HOOKS = loading.Loader.unaccelerated
 
 
 @pytest.fixture
-def pretend(monkeypatch):
+def _interpreter_can_loop(monkeypatch):
+    """Triton 3.6's takes `int` of a loop's bound, an array of one, which numpy 2.4 refuses."""
+    if triton.why_none() is None and importlib.import_module("triton").__version__[:4] == "3.6.":
+        interpreter = importlib.import_module("triton.runtime.interpreter")
+        patch = interpreter._patch_lang_tensor
+
+        def mended(tensor, scope):
+            patch(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
+
+
+@pytest.fixture
+def pretend(monkeypatch, _interpreter_can_loop):
     """pretend(arch): from here on the CPU is such a GPU, on which nothing has been loaded yet.
 
     Self-tests run in this process, where a test can break them. The hooks are `fused` only on

@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensorMode
 
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
 from workbench.nn._accelerated import accelerate
+from workbench.nn._link import Link
 from workbench.nn._setup import Setup
 
 KINDS = (SemiSparseLinear, SemiSparseActivationLinear, "2:4", "2:4t")
@@ -54,6 +55,23 @@ def check(kind, backend, training):
         assert {(t.device.type, t.dtype) for t in slopes} == {("cuda", torch.bfloat16)}
 
 
+def check_blocks(backend):
+    calls = []
+
+    def keep(graph, inputs):
+        calls.extend(node for node in graph.graph.nodes if "layer_product" in str(node.target))
+        return graph.forward
+
+    torch.compiler.reset()
+    layer = nn.Linear(72, 100, **HALF)
+    link = Link(layer.weight)
+    link.mask = torch.empty_like(layer.weight, dtype=torch.bool)
+    accelerate(layer, "weight", Setup(backend, "block:32x32", link=link))
+    y = torch.compile(layer, fullgraph=True, backend=keep)(torch.empty(3, 11, 72, **HALF))
+    (product,) = calls
+    assert y.shape == (3, 11, 100) and product.args[3] is not None  # the mask, to sample by
+
+
 if __name__ == "__main__":
     for library in sys.argv[1:]:
         ctypes.CDLL(library)
@@ -61,4 +79,6 @@ if __name__ == "__main__":
     with FakeTensorMode():
         for case in cases:
             check(*case)
-    print(len(cases), "traced")
+        for backend in (names := ("auto", "triton")):
+            check_blocks(backend)
+    print(len(cases) + len(names), "traced")

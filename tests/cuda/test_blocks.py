@@ -19,12 +19,16 @@ from tests.processes import python
 from workbench import backends
 from workbench.backends import rules
 from workbench.backends.triton import block_products
+from workbench.harness.cases import CASES
+from workbench.harness.command import entry
+from workbench.harness.targets import Target
 from workbench.native import gpu, machine
 from workbench.patterns import parse_pattern
+from workbench.sparsity.methods import BY_NAME
 
 F16, B16 = torch.float16, torch.bfloat16
 DTYPES = [F16, B16] if ON_GPU else [F16]
-SHAPE = (20, 96, 128)  # tokens, outputs, inputs
+SHAPE = (20, 64, 96)  # tokens, outputs, inputs
 # Under `auto`, a layer that is yet to be placed asks for the 2:4 back ends too.
 auto = pytest.mark.filterwarnings("ignore:not using back end 'cu")
 
@@ -71,9 +75,9 @@ def assert_trains_exactly(site, sparsifier, layer, x, dy):
     ("pattern", "shape", "bias"),
     [
         ("block:32x32", (1, 33, 70), True),
-        ("block:64x64", (130, 192, 128), False),
+        ("block:64x64", (130, 128, 128), False),
         ("block:128x128", (9, 257, 200), True),
-        ("block:48x80", (7, 100, 170), False),
+        ("block:48x80", (7, 50, 90), False),
     ],
 )
 def test_the_three_products(site, pattern, shape, bias, dtype):
@@ -126,7 +130,7 @@ def test_a_kept_block_of_zeros_gets_its_gradient(site):
 def test_operands_of_any_layout(site):
     sparsifier, layer, x, dy = sparsified(site)
     layer.weight.data = layer.weight.data.T.contiguous().T
-    x = torch.cat([x, x], 1).detach()[:, 1:129].requires_grad_()
+    x = torch.cat([x, x], 1).detach()[:, 1:97].requires_grad_()
     assert_trains_exactly(site, sparsifier, layer, x, dy[:1, :1].add(3).expand_as(dy))
 
 
@@ -134,7 +138,7 @@ def test_lists_longer_than_a_chunk_and_tokens_in_several_parts(site, monkeypatch
     monkeypatch.setattr(block_products, "CHUNK", 2)
     monkeypatch.setattr(block_products, "_LEAST_SHARE", 6)
     monkeypatch.setattr(machine, "processors", lambda device: 100)
-    assert_trains_exactly(site, *sparsified(site, (20, 64, 160), sparsity=0.5))
+    assert_trains_exactly(site, *sparsified(site, (20, 33, 130), sparsity=0.5))
 
 
 def test_slices(site):
@@ -154,7 +158,7 @@ def test_compiled(site):
 def test_a_packed_file_is_served_from_one_packing(site, monkeypatch):
     sparsifier, _, x, dy = sparsified(site)
     wb.save_packed(stock := sparsifier.finalize(), "model.safetensors")
-    ours = wb.load_packed("model.safetensors", nn.Linear(128, 96).to(x), site.backend)
+    ours = wb.load_packed("model.safetensors", nn.Linear(96, 64).to(x), site.backend)
     x, wanted = x.detach(), expected(stock, x, dy)[:1]
     assert_exact([ours(x)], wanted)
     monkeypatch.delattr(block_products, "pack")
@@ -165,15 +169,17 @@ def test_a_packed_file_is_served_from_one_packing(site, monkeypatch):
 @pytest.mark.parametrize("method", ["rigl", "set", "gmp"])
 def test_training_matches_the_masked_back_end(site, method):
     """A loss that is linear in the output keeps every number a short binary fraction."""
-    start, x, _ = make_layer(site, None, (4, 96, 128), torch.float32)
-    slopes, results = integers(4, 4, 96, most=1).to(x.device, F16), []
+    start, x, _ = make_layer(site, None, (4, 64, 96), torch.float32)
+    options = {} if method == "gmp" else {"drop_fraction": 1.0}
+    rule = BY_NAME[method](**options)
+    slopes, results = integers(4, 4, 64, most=1).to(x.device, F16), []
     for backend in (site.backend, "masked"):
         layer, seen = copy.deepcopy(start), []
         optimizer = torch.optim.SGD(layer.parameters(), lr=0.25)
-        ramp = wb.schedules.Linear(end=0.5, initial=0.5, refresh_every=2)
+        ramp = wb.schedules.Linear(end=2, initial=0.5, refresh_every=2)
         schedule = ramp if method == "gmp" else wb.schedules.Constant(refresh_every=2)
-        options = {"sparsity": 0.5, "schedule": schedule, "total_steps": 4, "backend": backend}
-        sparsifier = wb.sparsify(layer, optimizer, method, "block:32x32", **options)
+        options = {"sparsity": 0.5, "schedule": schedule, "total_steps": 8, "backend": backend}
+        sparsifier = wb.sparsify(layer, optimizer, rule, "block:32x32", **options)
         for dy in slopes:
             optimizer.zero_grad()
             with site.autocast(F16):
@@ -183,7 +189,14 @@ def test_training_matches_the_masked_back_end(site, method):
             seen.append((y, layer.weight.detach().clone(), sparsifier.masks()["weight"]))
         results.append(seen)
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert not torch.equal(seen[0][2], seen[-1][2]) and "sampled_gradient" in site.products
+    assert not torch.equal(seen[0][2], seen[1][2]) and "sampled_gradient" in site.products
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_parity_case_with_its_real_numbers(site, dtype):
+    (case,) = (case for case in CASES if "large blocks" in case.name)
+    assert entry(case, Target(site.gpu.device, site.backend, dtype)) == "passed" and site.products
 
 
 def test_a_step_does_not_wait(site, monkeypatch):
@@ -237,10 +250,10 @@ def test_auto_is_right_whichever_it_takes(site):
 
 
 @auto
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.cuda)])
 def test_auto_decides_again_as_the_weight_grows_sparser(pretend, compiled):
     torch.compiler.reset()
-    own, layer = pretend("sm_100"), nn.Linear(128, 64, dtype=F16)
+    own, layer = pretend("sm_100"), nn.Linear(64, 64, dtype=F16)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0)
     options = {
         "sparsity": 0.75,
@@ -255,7 +268,7 @@ def test_auto_decides_again_as_the_weight_grows_sparser(pretend, compiled):
         own.times = lambda works: times
         with torch.no_grad():
             for _ in range(2):
-                model(torch.randn(4, 128, dtype=F16))
+                model(torch.randn(4, 64, dtype=F16))
         record = sparsifier.report()["weight"]
         return record.sparsity, own.timings, record.backend
 
@@ -276,16 +289,16 @@ def test_the_tile_is_the_largest_that_divides_the_block(pattern, side):
 @pytest.mark.cuda
 def test_the_self_test_passes_and_notices_a_short_list(site, monkeypatch):
     backend, pack = backends.resolve("triton", site.gpu.device), block_products.pack
-    backend.check_products(32, F16, ragged=True)
+    backend.check_products(32, 253, 9, F16, torch.float32)
 
     def short(*arguments):
         packed = pack(*arguments)
-        packed.lists[:, 0].clamp_(max=6)
+        packed.lists[:, 0].sub_(1).clamp_(min=0)
         return packed
 
     monkeypatch.setattr(block_products, "pack", short)
     with pytest.raises(wb.BackendError, match=r"failed its self-test .*\(forward, 32x32"):
-        backend.check_products(32, F16, ragged=False)
+        backend.check_products(32, 96, 9, F16, F16)
 
 
 @pytest.mark.cuda

@@ -146,6 +146,18 @@ def test_a_fast_rival_that_is_wrong_is_dropped(pretend, monkeypatch, make, call,
     assert placed(sparsifier)[0] == "masked"
 
 
+@pytest.mark.filterwarnings("ignore:not using back end 'cutlass'")
+def test_a_race_that_does_not_fit_in_memory_leaves_the_layer_dense(pretend, monkeypatch):
+    def refuse(matrix):
+        raise torch.OutOfMemoryError
+
+    pretend("sm_100")
+    (layer, _), x = sparse_layer(), torch.randn(8, 32, dtype=B16)
+    monkeypatch.setattr(torch, "_cslt_compress", refuse)
+    with pytest.warns(wb.WorkbenchWarning, match="stock torch: the GPU was too full"):
+        assert torch.equal(layer(x), nn.functional.linear(x, layer.weight, layer.bias))
+
+
 class Operators(TorchDispatchMode):
     """The names of those that `work` calls, but for views."""
 

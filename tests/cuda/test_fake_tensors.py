@@ -18,4 +18,4 @@ def test_each_layer_compiles_to_one_graph_on_fake_cuda_tensors():
         paths = f"-I{home / 'include'}", f"-L{home / 'lib'}"
         run("g++", "-std=c++20", "-shared", "-fPIC", *paths, "guard.cpp", "-lc10", "-o", "guard.so")
         libraries.append("./guard.so")
-    assert python("-m", "tests.cuda.fake_tensors", *libraries).stdout == "24 traced\n"
+    assert python("-m", "tests.cuda.fake_tensors", *libraries).stdout == "26 traced\n"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from torch import nn
 
 import workbench as wb
 from tests.cuda import host
-from workbench import backends
+from workbench import backends, doctor
 from workbench.backends import triton
 from workbench.backends.cuda import choice, loading, probation
 from workbench.backends.triton import step
@@ -168,6 +169,24 @@ def test_a_cache_that_cannot_be_written(script):
     Path("cache").touch()
     with pytest.warns(wb.WorkbenchWarning, match="cannot be remembered.*WORKBENCH_CACHE"):
         assert probation.failure("any", "", GPU) is None
+
+
+def test_the_doctor_tests_everything_afresh(script, pretend, monkeypatch, capsys):
+    own = pretend("sm_100")
+    monkeypatch.delenv("WORKBENCH_SELF_TEST")
+    script(f"""print('{probation.MARK}{{"wrong": "it erred."}}')""")
+    assert "it erred" in choice.for_device(CPU).load("triton")
+    script(PASSES)
+    monkeypatch.setattr(doctor, "_loader", lambda index: loading.Loader(own))
+    monkeypatch.setattr(doctor, "_cpu", lambda: ("cpu", "any", "yes", ""))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    doctor._doctor([])
+    serves = dict(re.findall(r"^(\w+) +cpu +(yes|no) ", capsys.readouterr().out, re.MULTILINE))
+    assert serves == {
+        **dict.fromkeys(("hooks", "cusparselt", "triton"), "yes"),
+        "cutlass": "no",
+    }
 
 
 def test_the_self_test_has_more_tiles_than_two_for_each_multiprocessor(pretend, monkeypatch):

@@ -145,8 +145,11 @@ class Choice(Loader):
         if requested != "auto":
             return Verdict(rivals[0])
         self.gpu.require_not_capturing("timing a new shape")
-        with torch.no_grad():
-            gains, failures = race(self.gpu, course(), rivals)
+        try:
+            with torch.no_grad():
+                gains, failures = race(self.gpu, course(), rivals)
+        except torch.OutOfMemoryError:  # a race holds more than the layer itself will
+            return Verdict(rivals[0].stock, f"the GPU was too full to time it at {tokens} tokens")
         notes = [f"{name} {gain:.2f}x" for name, gain in gains.items()]
         for name, reason in failures.items():
             notes.append(f"{name} failed ({reason})")

@@ -93,32 +93,32 @@ class BlockBackend(GpuBackend):
         return None if fits else f"triton needs blocks of 32x32 or more, which {pattern} has not"
 
     def test_own_kernels(self) -> None:
-        """Triton compiles one kernel for sizes that are multiples of 16, and one for the rest."""
-        for side, dtype, ragged in itertools.product(rules.SIDES, ELEMENTS, (False, True)):
-            self.check_products(side, dtype, ragged)
+        """Triton compiles a kernel for each dtype, and apart for sizes that are multiples of 16.
+        With the larger number of tokens, the weight gradient is summed in parts."""
+        for side, dtype in itertools.product(rules.SIDES, ELEMENTS):
+            self.check_products(side, 8 * side, 515, dtype, dtype)
+            self.check_products(side, 8 * side, 1031, dtype, torch.float32)
+            self.check_products(side, 8 * side - 3, 515, dtype, torch.float32)
 
-    def check_products(self, side: int, dtype: torch.dtype, ragged: bool) -> None:
-        """Small integers, against dense products on the CPU. The rows of tiles hold from none to
-        seven live ones, which is more than the pipeline has stages."""
-        size, generator = 8 * side - 3 * ragged, torch.Generator().manual_seed(0)
+    def check_products(
+        self, side: int, size: int, tokens: int, dtype: torch.dtype, source: torch.dtype
+    ) -> None:
+        """Small integers, against dense products on the CPU. Eight rows of tiles hold from none to
+        seven live ones, which is more than the pipeline has stages. `source` is the weight's."""
+        generator = torch.Generator().manual_seed(0)
         weight, x, dy, bias = (
             torch.randint(-1, 2, shape, generator=generator, dtype=torch.float32, device="cpu")
-            for shape in ((size, size), (1031, size), (1031, size), (size,))
+            for shape in ((size, size), (tokens, size), (tokens, size), (size,))
         )
         tile = torch.arange(size, device="cpu") // side
         mask = tile[:, None] > (3 * tile + 2) % 8
         weight *= mask
-        expected = {
-            "forward": x @ weight.T + bias,
-            "input gradient": dy @ weight,
-            "weight gradient": dy.T @ x * mask,
-        }
-        p, device = Problem(len(x), 1, size, size), self.gpu.device
+        expected = x @ weight.T + bias, dy @ weight, dy.T @ x * mask
+        p, device = Problem(tokens, 1, size, size), self.gpu.device
         x, dy, bias = (t.to(device, dtype) for t in (x, dy, bias))
-        for source in (dtype, torch.float32):
-            ours = BlockConvolver(self.gpu, side, wide=source != dtype)
-            own, kept = weight.to(device, source), mask.to(device)
-            results = ours.forward(p, x, own, bias), ours.back(p, dy, own, None)
-            sampled = ours.weight_gradient(p, dy, x, kept)
-            for (part, wanted), result in zip(expected.items(), (*results, sampled), strict=True):
-                self.require_equal(result, wanted, f"{part}, {side}x{side}, {source} to {dtype}")
+        ours, weight = BlockConvolver(self.gpu, side, source != dtype), weight.to(device, source)
+        kind = f"{side}x{side}, {source} to {dtype}"
+        self.require_equal(ours.forward(p, x, weight, bias), expected[0], f"forward, {kind}")
+        self.require_equal(ours.back(p, dy, weight, None), expected[1], f"input gradient, {kind}")
+        sampled = ours.weight_gradient(p, dy, x, mask.to(device))
+        self.require_equal(sampled, expected[2], f"weight gradient, {kind}")
