@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from workbench._errors import InputError, about, unknown
 from workbench.studies.design import Design
-from workbench.training.config import Request, expand
+from workbench.training.config import Request
+from workbench.training.expansion import expand
 from workbench.training.sweep import differences, key_of
 
 _PLACEHOLDER = re.compile(r"\$([A-Za-z_]\w*)")

@@ -9,12 +9,12 @@ import hydra
 from workbench._errors import unknown
 from workbench.training.config import (
     Request,
-    expand,
     for_hydra,
     make_importable,
     parse_request,
     reworded,
 )
+from workbench.training.expansion import expand
 from workbench.training.launch import launch, resolve
 from workbench.training.sweep import asks_for_a_sweep, run_sweep
 from workbench.training.yaml_files import read_as_saved

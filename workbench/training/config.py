@@ -12,11 +12,8 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
@@ -77,38 +74,15 @@ def for_hydra(words: Sequence[str]) -> list[str]:
     return [re.sub(r"^\+?exp=", "+exp@_global_=", word) for word in words]
 
 
-def expand(request: Request) -> list[list[str]]:
-    """The overrides of each job."""
-    parsed = [_parse(word) for word in request.overrides]
-    for override in parsed:
-        if override.is_sweep_override() and not request.multirun:
-            raise InputError(
-                f"{override.input_line} gives several values. To run each, use "
-                "`python -m workbench.run -m ...`; for a list, write [a,b]."
-            )
-        if override.is_sweep_override() and override.is_hydra_override():
-            raise InputError(f"{override.input_line}: Hydra's own settings cannot be swept.")
-        if override.key_or_group == "hydra.run.dir":
-            raise InputError("the run directory is set by out=..., not by hydra.run.dir.")
-    if not request.multirun:
-        return [request.overrides]
-    with reworded(request, request.overrides), _own_hydra(request):
-        parser = OverridesParser.create(GlobalHydra.instance().config_loader())  # for glob(*)
-        jobs = BasicSweeper.split_arguments(parser.parse_overrides(request.overrides), None)[0]
-    if not jobs:
-        raise InputError(f"there are no jobs: one of {' '.join(request.overrides)} has no values.")
-    return jobs
-
-
 def compose_job(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
     make_importable(request.code_folders)
-    with reworded(request, overrides), _own_hydra(request):
+    with reworded(request, overrides), own_hydra(request):
         return plain(compose(request.config_name, for_hydra(overrides)))
 
 
 def compose_with_hydra(request: Request, overrides: Sequence[str]) -> DictConfig:
     """A config as it is written, with Hydra's own settings under `hydra`."""
-    with reworded(request, overrides), _own_hydra(request):
+    with reworded(request, overrides), own_hydra(request):
         return compose(request.config_name, for_hydra(overrides), return_hydra_config=True)
 
 
@@ -118,17 +92,8 @@ def make_importable(folders: Sequence[Path]) -> None:
     importlib.invalidate_caches()
 
 
-def _parse(word: str) -> Override:
-    try:
-        return OverridesParser.create().parse_overrides([word])[0]
-    except HydraException:
-        key, equals, value = word.partition("=")
-        advice = f"""Quote an unusual value: "{key}='{value}'".""" if equals else "Write key=value."
-        raise InputError(f"cannot read the override {word!r}. {advice}") from None
-
-
 @contextlib.contextmanager
-def _own_hydra(request: Request) -> Iterator[None]:
+def own_hydra(request: Request) -> Iterator[None]:
     """Works inside a user's own Hydra application too, and leaves it as it was."""
     theirs = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()

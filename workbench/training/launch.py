@@ -21,7 +21,8 @@ from workbench.tracking.run import Run, read_config
 from workbench.tracking.wandb_mirror import WandbMirror, WandbSettings
 from workbench.training import randomness, resuming, state
 from workbench.training.closing_table import closing_table
-from workbench.training.config import Request, compose_job, expand, parse_request
+from workbench.training.config import Request, compose_job, parse_request
+from workbench.training.expansion import expand
 from workbench.training.experiment import Experiment
 from workbench.training.given import Given
 from workbench.training.hardware import Hardware, choose_hardware

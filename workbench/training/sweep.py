@@ -13,7 +13,8 @@ from omegaconf import DictConfig, OmegaConf
 from workbench._errors import InputError, TrainingError, about
 from workbench.tracking.directory import mark_dead
 from workbench.training import sweep_table
-from workbench.training.config import Request, compose_with_hydra, expand
+from workbench.training.config import Request, compose_with_hydra
+from workbench.training.expansion import expand
 from workbench.training.launch import check, resolve
 from workbench.training.settings import read_settings
 from workbench.training.sweep_jobs import HIDDEN, Job, digest, place, reserve
