@@ -4,3 +4,4 @@ inputs: null
 targets: null
 indices: false
 held_out: 0.1
+move_channels: true

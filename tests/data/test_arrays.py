@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.data.own_files import QUICK, write_arrays
-from workbench import InputError, train
-from workbench.data import Arrays
+from workbench import InputError, WorkbenchWarning, train
+from workbench.data import Arrays, Datasets
 
 X, Y = np.arange(40.0).reshape(20, 2), np.arange(20)
 
@@ -47,6 +47,37 @@ def test_bytes_are_images(shape, channels_first):
     images = torch.randint(256, (20, *shape), dtype=torch.uint8)
     x, y = source(x=images.numpy(), y=Y).training_batch(0, 4, 0)
     assert torch.equal(x, channels_first(images[y]) / 255)
+
+
+def test_float_images_get_their_channels_first():
+    images = torch.rand(20, 8, 8, 3)
+    x, y = source({"move_channels": True}, x=images.numpy(), y=Y).training_batch(0, 4, 0)
+    assert torch.equal(x, images[y].permute(0, 3, 1, 2))
+    words = ("data=npz", "data.root=a.npz", "model=cnn", "task=classification", "method=dense")
+    assert train(*words, "trainer.steps=1", *QUICK).summary["sizes"]["channels"] == 3
+    assert Arrays("a.npz", move_channels=False).sizes["channels"] == 8
+
+
+def test_channels_that_stay_last_are_announced():
+    """A stored config with no `move_channels` must go on reading what it was trained on."""
+    images = torch.rand(20, 8, 8, 3)
+    with pytest.warns(WorkbenchWarning, match="read as 8 channels"):
+        x, y = source(x=images.numpy(), y=Y).training_batch(0, 4, 0)
+    assert torch.equal(x, images[y])
+    with pytest.warns(WorkbenchWarning, match="takes for 8 channels"):
+        Datasets(torch.utils.data.TensorDataset(images, torch.tensor(Y)))
+
+
+@pytest.mark.parametrize("y", [Y % 2 * 1.0, np.eye(2)[Y % 2], np.eye(2, dtype=int)[Y % 2]])
+def test_labels_as_floats_or_one_hot_are_refused_with_the_remedy(y):
+    np.savez("a.npz", x=X, y=y)
+    with pytest.raises(InputError, match=r"y.astype\(int\) .* y.argmax\(-1\)"):
+        train("data=npz", "data.root=a.npz", "model=mlp", "task=classification", *QUICK)
+
+
+def test_arrays_of_a_split_that_is_not_recognised_are_announced():
+    with pytest.warns(WorkbenchWarning, match="left out Xtest, ytest"):
+        source(x=X, y=Y, Xtest=X, ytest=Y, names=Y)
 
 
 def test_indices_stay_integers():

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from tests.data.own_files import write_images
-from workbench import InputError
+from workbench import InputError, WorkbenchWarning
 from workbench.data import ImageFolder
 from workbench.data._image_file import read_image
 
@@ -53,6 +53,68 @@ def test_folders_for_the_splits_share_the_training_labels():
     assert len({*held(source, "test"), *seen(source.training_batch(0, 18, 0))}) == 20
     Path("pets/valid/dog").rename("pets/valid/fox")
     with pytest.raises(InputError, match="class 'fox' of .* has no training images"):
+        folder("pets")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("training_set", "test_set"), ("segTrain", "holdout"), ("val", "test"), ("TRAINSET", "b")],
+)
+def test_splits_are_never_taken_for_classes(names):
+    for name in names:
+        write_images(f"pets/{name}", 2)
+    with pytest.raises(InputError, match=f"look like splits.*{names[0]}.*ROOT/train/CLASS"):
+        folder("pets")
+
+
+def test_splits_with_no_classes_are_not_classes_either():
+    write_images("pets")
+    Path("pets/cat").rename("pets/train")
+    Path("pets/dog").rename("pets/test1")
+    with pytest.raises(InputError, match="look like splits"):
+        folder("pets")
+
+
+def test_a_level_above_the_classes_is_pointed_out():
+    for name in ("2023", "2024"):
+        write_images(f"pets/{name}", 2)
+    with pytest.warns(WorkbenchWarning, match="such as 2023. Each holds cat, dog"):
+        folder("pets")
+
+
+@pytest.mark.parametrize(
+    ("place", "suffix", "message"),
+    [
+        ("val_set/cat", "png", "2 files, such as pets/val_set/cat/0.png: .* val and test beside"),
+        ("test", "png", "2 files, such as pets/test/0.png: not in a class"),
+        ("train", "png", "2 files, such as pets/train/0.png: not in a class"),
+        ("train/fox", "tga", "2 files, such as pets/train/fox/0.tga: an image must end in .png"),
+        ("train/cat", "tga", "2 files, such as pets/train/cat/0.tga"),
+    ],
+)
+def test_what_is_left_out_is_announced(place, suffix, message):
+    write_images("pets/train")
+    expected = held(folder("pets"), "test")
+    Path("pets", place).mkdir(parents=True, exist_ok=True)
+    for number in range(2):
+        Image.new("RGB", (4, 4)).save(f"pets/{place}/{number}.{suffix}")
+    with pytest.warns(WorkbenchWarning, match=message):
+        assert held(folder("pets"), "test") == expected
+
+
+@pytest.mark.parametrize(("link", "target"), [("cat/x", "."), ("cat/x", ".."), ("x", ".")])
+def test_a_loop_of_links_is_refused(link, target):
+    Path(write_images("pets"), link).symlink_to(target)
+    with pytest.raises(InputError, match=f"pets/{link} is a link back"):
+        folder("pets")
+
+
+def test_links_are_followed_and_a_repeat_is_announced():
+    Path("pets").mkdir()
+    Path("pets/train").symlink_to(Path(write_images("elsewhere")).absolute())
+    assert folder("pets").classes == ["cat", "dog"]
+    Path("pets/test").symlink_to("train")
+    with pytest.warns(WorkbenchWarning, match="are the same file. Such files, 20 in all"):
         folder("pets")
 
 

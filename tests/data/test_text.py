@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.data.own_files import TEXT, write_language_model, write_text
-from workbench import InputError
+from workbench import InputError, WorkbenchWarning
 from workbench.data import TextFiles, _text_file, _tokens
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -118,3 +118,12 @@ def test_what_is_refused(options, message):
     write_text("copy.txt")
     with pytest.raises(InputError, match=message):
         TextFiles(**{"root": write_text("a.txt"), **options})
+
+
+def test_files_that_are_left_out_or_repeated_are_announced(capsys):
+    write_text("books/a.txt")
+    write_text("books/b.tex")
+    TextFiles("books", context=8)
+    assert "left out books/b.tex" in capsys.readouterr().err
+    with pytest.warns(WorkbenchWarning, match="are the same file"):
+        TextFiles(["books", "books/b.tex", "books/a.txt"], context=8)

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench._errors import InputError, about, require_type
+from workbench._errors import InputError, about, require_type, warn
+from workbench.data._images import has_channels_last
 from workbench.data._order import shuffled
 from workbench.data._source import Batch, Split
-from workbench.data._splits import SPELLINGS, split_indices
+from workbench.data._splits import SPELLINGS, hinted_split, split_indices
 
 _INPUTS = ("x", "inputs", "images", "features", "data")
 _TARGETS = ("y", "targets", "target", "labels")
-_COLOURS = (1, 3, 4)  # the channels that an image may have
 
 
 class Arrays:
@@ -24,6 +24,7 @@ class Arrays:
 
     `inputs` and `targets` are other names for `x` and `y`. Inputs become float32, unless they are
     `indices` into an embedding. Targets are classes if they are integers, and else values.
+    With `move_channels`, images whose channels come last get them first. None does so for bytes.
     """
 
     task = None
@@ -35,11 +36,13 @@ class Arrays:
         targets: str | None = None,
         indices: bool = False,
         held_out: float = 0.1,
+        move_channels: bool | None = None,
     ) -> None:
         require_type("root", root, str | Path, "the path of an .npz file")
         require_type("inputs", inputs, str | None, "the name of an array")
         require_type("targets", targets, str | None, "the name of an array")
         require_type("indices", indices, bool, "true or false")
+        require_type("move_channels", move_channels, bool | None, "true or false")
         path = Path(root).expanduser()
         arrays = _read(path)
         with about(str(path)):
@@ -47,12 +50,17 @@ class Arrays:
                 arrays, (inputs,) if inputs else _INPUTS, (targets,) if targets else _TARGETS
             )
             self._splits = {
-                split: (_inputs(x, arrays[x], indices), _targets(y, arrays[y]))
+                split: (_inputs(x, arrays[x], indices, move_channels), _targets(y, arrays[y]))
                 for split, (x, y) in names.items()
             }
             _require_alike(self._splits, names)
             x, y = self._splits["train"]
             lacking = [split for split in ("test", "eval") if split not in names]
+            if unused := [name for name in arrays if hinted_split(name) in lacking]:
+                warn(
+                    f"{path}: left out {', '.join(unused)}, and held training data out instead. "
+                    "Name such arrays as those for training, with _val or _test."
+                )
             for split, own in split_indices(len(y), lacking, held_out, seed=0).items():
                 self._splits[split] = x[own], y[own]
         self.sizes: Mapping[str, int] = _sizes(list(self._splits.values()))
@@ -100,7 +108,8 @@ def _pairs(
             raise InputError(
                 f"{words[0]} needs one array of inputs and one of targets, such as "
                 f"{inputs[0]}_{words[0]} and {targets[0]}_{words[0]}, but the arrays are "
-                f"{', '.join(arrays) or 'none'}. data.inputs and data.targets choose other names."
+                f"{', '.join(arrays) or 'none'}. data.inputs and data.targets choose other names. "
+                "Leave a split that has no labels out of the file."
             )
     return pairs
 
@@ -129,16 +138,20 @@ def _whole(name: str, array: np.ndarray) -> Tensor:
     return own
 
 
-def _inputs(name: str, array: np.ndarray, indices: bool) -> Tensor:
+def _inputs(name: str, array: np.ndarray, indices: bool, move_channels: bool | None) -> Tensor:
     if indices:
         return _whole(name, array)
+    if has_channels_last(array.shape):
+        if move_channels or (move_channels is None and array.dtype == np.uint8):
+            array = array.transpose(0, 3, 1, 2)
+        elif move_channels is None:
+            warn(
+                f"{name} has shape {array.shape}, and is read as {array.shape[1]} channels. If "
+                "its channels come last, set move_channels to true, and else to false."
+            )
     if array.dtype != np.uint8 or array.ndim not in (3, 4):
         return _tensor(name, array[:, None] if array.ndim == 1 else array, np.float32)
-    if array.ndim == 3:
-        array = array[:, None]
-    elif array.shape[1] not in _COLOURS and array.shape[3] in _COLOURS:
-        array = array.transpose(0, 3, 1, 2)
-    return _tensor(name, array, np.uint8)
+    return _tensor(name, array[:, None] if array.ndim == 3 else array, np.uint8)
 
 
 def _targets(name: str, array: np.ndarray) -> Tensor:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from workbench._errors import InputError, require_int, require_type, warn
+from workbench.data._images import has_channels_last
 from workbench.data._order import shuffled
 from workbench.data._source import Batch, Source, Split
 from workbench.data._splits import split_indices
@@ -73,6 +74,12 @@ class Datasets:
                 f"{type(train).__name__} gave two different items for one index and seed, so a run "
                 "on it cannot be repeated or resumed exactly. Draw from the global generator of "
                 "torch, NumPy or `random`, and not from one of its own."
+            )
+        if has_channels_last(shape := getattr(first[0], "shape", ())) and not sizes:
+            warn(
+                f"{type(train).__name__} gives inputs of shape {tuple(shape[1:])}, which torch "
+                f"takes for {shape[1]} channels. For an image, return x.permute(2, 0, 1). If the "
+                "shape is meant, give workbench.data.Datasets the model's `sizes`."
             )
         self.sizes: Mapping[str, int] = {**_sizes(train, first[0]), **(sizes or {})}
 

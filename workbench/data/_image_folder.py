@@ -16,15 +16,13 @@ from workbench._errors import (
     require_type,
 )
 from workbench.data._dataset import Datasets
-from workbench.data._image_file import SUFFIXES, read_image, require_readable
-from workbench.data._listing import entries, files_in
+from workbench.data._image_file import read_image, require_readable
+from workbench.data._image_layout import labelled_images
 from workbench.data._splits import SPELLINGS, split_indices
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 _MODES = {1: "L", 3: "RGB"}
 _LEAST_SIDE = 0.75  # of an augmented crop, as a share of the largest square's
-
-_Classes = dict[str, list[Path]]
 
 
 class ImageFolder(Datasets):
@@ -53,7 +51,7 @@ class ImageFolder(Datasets):
         scale = _per_channel("mean", mean, channels), _per_channel("deviation", deviation, channels)
         if not scale[1].all():
             raise InputError(f"deviation must be above 0, not {deviation}.")
-        self.classes, samples = _samples(Path(root).expanduser())
+        self.classes, samples = labelled_images(Path(root).expanduser())
         require_readable([path for own in samples.values() for path, _ in own])
         lacking, given = (
             [split for split in ("test", "eval") if split not in samples],
@@ -100,44 +98,3 @@ def _per_channel(name: str, values: Sequence[float], channels: int) -> Tensor:
         require_number(f"each number in {name}", value, 0, 1)
     own = torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)
     return own.expand(3, 1, 1) if channels == 3 else own.mean(0, keepdim=True)
-
-
-def _samples(root: Path) -> tuple[list[str], dict[str, list[tuple[Path, int]]]]:
-    """The classes, and each split's files with their labels."""
-    found = {split: _classes(folder) for split, folder in _split_folders(root).items()}
-    labels = {name: label for label, name in enumerate(found["train"])}
-    if len(labels) < 2:
-        raise InputError(
-            f"{root} has images of one class, {next(iter(labels))!r}. Give the folder that holds "
-            "a folder for each class."
-        )
-    for classes in found.values():
-        if odd := [name for name in classes if name not in labels]:
-            raise InputError(f"class {odd[0]!r} of {classes[odd[0]][0]} has no training images.")
-    return list(labels), {
-        split: [(path, labels[name]) for name, paths in classes.items() for path in paths]
-        for split, classes in found.items()
-    }
-
-
-def _split_folders(root: Path) -> dict[str, Path]:
-    if not root.is_dir():
-        raise InputError(f"root {root} is not a folder.")
-    found: dict[str, Path] = {}
-    for folder in filter(Path.is_dir, entries(root)):
-        for split, spellings in SPELLINGS.items():
-            if folder.name.lower() in spellings and found.setdefault(split, folder) != folder:
-                raise InputError(f"{root} has both {found[split].name} and {folder.name}.")
-    # A train may be a class too, and then holds images and no classes.
-    return found if "train" in found and _images(found["train"]) else {"train": root}
-
-
-def _images(folder: Path) -> _Classes:
-    found = {own.name: files_in(own, SUFFIXES) for own in entries(folder) if own.is_dir()}
-    return {name: paths for name, paths in found.items() if paths}
-
-
-def _classes(folder: Path) -> _Classes:
-    if not (found := _images(folder)):
-        raise InputError(f"{folder} has no folders of images. Expected {folder}/CLASS/NAME.png.")
-    return found

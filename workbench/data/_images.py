@@ -8,6 +8,13 @@ from torch import Tensor
 from workbench.data._order import shuffled
 from workbench.data._source import Batch, Split
 
+_COLOURS = (1, 3, 4)  # the channels that an image may have
+
+
+def has_channels_last(shape: Sequence[int]) -> bool:
+    """Whether a batch of this shape looks like (count, height, width, channels)."""
+    return len(shape) == 4 and shape[1] not in _COLOURS and shape[3] in _COLOURS
+
 
 class Images:
     """Each split is bytes of shape (count, channels, height, width), and their labels.

@@ -1,5 +1,6 @@
 """Holds samples out of the training data, for whichever of validation and test has none."""
 
+import re
 from collections.abc import Collection
 
 import numpy as np
@@ -12,6 +13,15 @@ SPELLINGS = {
     "eval": ("val", "valid", "validation", "dev", "eval"),
     "test": ("test", "testing"),
 }
+
+
+def hinted_split(name: str) -> str | None:
+    """The split that a name such as `training_set`, `segTest` or `xval` seems to stand for."""
+    words = " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    for split, spellings in SPELLINGS.items():
+        if re.search(rf"\b[xy]?({'|'.join(spellings)})(set|data|[xy])?\b", words):
+            return split
+    return None
 
 
 def split_indices(

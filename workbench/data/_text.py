@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench._errors import InputError, require_int, require_number, require_type
-from workbench.data._listing import files_in
+from workbench._errors import InputError, require_int, require_number, require_type, say
+from workbench.data._listing import counted, files_in, warn_of_repeats
 from workbench.data._python_reference import python_reference
 from workbench.data._tokenizers import BYTES, pretrained_tokenizer
 from workbench.data._tokens import Tokens, tokenised
@@ -43,6 +43,7 @@ class TextFiles(Windows):
         places = {"root": python_reference() if root is None else root}
         places |= {k: own for k, own in (("validation", validation), ("test", test)) if own}
         files = _apart({key: _files(key, own) for key, own in places.items()})
+        warn_of_repeats([file for own in files.values() for file in own])
         coder = BYTES if tokenizer is None else pretrained_tokenizer(tokenizer)
         text = {key: tokenised(own, coder, encoding) for key, own in files.items()}
         if len({own.path for own in text.values()}) < len(text):
@@ -66,16 +67,23 @@ def _require_encoding(encoding: str) -> None:
 
 
 def _files(key: str, places: Any) -> list[Path]:
-    found = []
+    found, others = [], []
     for place in places if isinstance(places, list | tuple) and places else [places]:
         require_type(key, place, str | Path, "the path of a file or a folder, or a list of them")
         path = Path(place).expanduser()
         if not place or not path.exists():
             raise InputError(f"{key} {str(place)!r} does not exist.")
-        own = files_in(path, _SUFFIXES) if path.is_dir() else [path]
+        there = files_in(path) if path.is_dir() else [path]
+        own = [file for file in there if file == path or file.suffix.lower() in _SUFFIXES]
         if not own:
             raise InputError(f"{key} {path} holds no file that ends in {', '.join(_SUFFIXES)}.")
         found += own
+        others += there
+    if left := sorted(set(others) - set(found)):
+        say(
+            f"left out {counted(left)}: a folder gives only its {', '.join(_SUFFIXES)} files. "
+            f"To read another, name it in data.{key}"
+        )
     return found
 
 

@@ -98,7 +98,14 @@ class Classification(Task):
         return self._compare(predict(model, batch[0]), batch[1], model.training)
 
     def _compare(self, logits: Tensor, targets: Tensor, training: bool) -> dict[str, Tensor]:
-        logits, targets = logits.flatten(0, -2), targets.flatten()
+        if targets.is_floating_point() or targets.numel() != logits.shape[:-1].numel():
+            raise InputError(
+                f"the targets are {targets.dtype} in shape {tuple(targets.shape)}, and outputs of "
+                f"shape {tuple(logits.shape)} need one integer class for each row. Give "
+                "y.astype(int) for classes that are floats, and y.argmax(-1) for one-hot rows. "
+                "To predict values, use task=regression."
+            )
+        logits, targets = logits.flatten(0, -2), targets.flatten().long()
         smoothing = self.label_smoothing if training else 0.0
         return {
             "loss": nn.functional.cross_entropy(logits, targets, label_smoothing=smoothing),
@@ -145,6 +152,7 @@ class Regression(Task):
             raise InputError(
                 f"the outputs have shape {tuple(outputs.shape)}, and the targets "
                 f"{tuple(targets.shape)}."
+                + ("" if targets.is_floating_point() else " Give values as floats, not integers.")
             )
         outputs, targets = outputs.float(), targets.float().reshape(outputs.shape)
         errors = outputs.detach() - targets
