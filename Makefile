@@ -1,4 +1,4 @@
-# Every target but gpu-check first sets up .venv.
+# Every target but those that start with gpu- first sets up .venv.
 # To use an environment of your own: make test VENV=$CONDA_PREFIX
 PYTHON ?= python3
 VENV ?= .venv
@@ -8,7 +8,7 @@ READY := $(VENV)/.workbench-installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 KERNEL_SOURCES := $(wildcard kernels/*/*.* tests/*/*.cpp tests/*/*.cu tests/*/*.h)
 
-.PHONY: run setup lab test lint format bench kernel-check install-check process-check accuracy-check manual-check notebook-check cuda-check gpu-check
+.PHONY: run setup lab test lint format bench kernel-check install-check process-check accuracy-check manual-check notebook-check cuda-check gpu-wheels gpu-check gpu-rehearsal
 
 run: $(READY)
 	$(BIN)/python -m workbench.run +exp=quickstart $(ARGS)
@@ -66,8 +66,32 @@ notebook-check: $(READY)
 cuda-check: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --requirement tests/cuda/requirements.txt
 	$(BIN)/python -m workbench.doctor --build sm_90a >/dev/null 2>&1 & \
-	$(BIN)/python -m pytest tests/cuda -m "cuda and not gpu" $(ARGS); status=$$?; wait; exit $$status
+	$(BIN)/python -m pytest tests/cuda tests/bare -m "cuda and not gpu" $(ARGS); status=$$?; wait; exit $$status
 
-# Installs nothing, so that it runs with no network. Without .venv, it runs on $(PYTHON).
+# These need no .venv, and without one run on $(PYTHON). See docs/gpu.md.
+ANY_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+gpu-wheels:
+	$(ANY_PYTHON) -m tests.bare.wheels
+
 gpu-check:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.cuda.gpu_check $(ARGS)
+	$(ANY_PYTHON) -m tests.cuda.gpu_check $(ARGS)
+
+# A bare machine's Python and packages, in 5 GB, and a copy of what would be taken to it.
+BARE_PYTHON ?= python3.12
+REHEARSAL ?= $(HOME)/.cache/sparse-workbench-rehearsal
+# Where a user may not make a network namespace: make gpu-rehearsal OFFLINE=
+OFFLINE ?= unshare --map-root-user --net
+
+$(REHEARSAL)/venv/.installed:
+	$(BARE_PYTHON) -m venv $(REHEARSAL)/venv
+	$(REHEARSAL)/venv/bin/python -m pip install $(PIP_ARGS) torch==2.11.0 numpy pytest
+	touch $@
+
+gpu-rehearsal: $(REHEARSAL)/venv/.installed gpu-wheels
+	rm -rf $(REHEARSAL)/tree && mkdir $(REHEARSAL)/tree
+	git ls-files -z --cached --others --exclude-standard \
+	  | tar --create --null --ignore-failed-read .gpu-wheels --files-from - \
+	  | tar --extract --directory $(REHEARSAL)/tree
+	cd $(REHEARSAL)/tree && WORKBENCH_CACHE=$(abspath $(REHEARSAL))/cache $(OFFLINE) \
+	  ../venv/bin/python -m tests.bare.rehearsal --out .. $(ARGS)

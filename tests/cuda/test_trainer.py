@@ -7,11 +7,6 @@ import workbench as wb
 from tests.processes import TINY
 
 
-@pytest.fixture(autouse=True)
-def _needs_the_whole_install():
-    pytest.importorskip("hydra", reason="`make gpu-check` may run with torch alone")
-
-
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_a_run(site, precision, capsys):
     state = site.gpu.generator().get_state()
