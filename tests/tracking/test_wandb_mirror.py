@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import shlex
 import shutil
@@ -22,6 +23,7 @@ from tests.training import small
 from workbench.tracking.dashboard import outline, workspace
 
 AUTO = (*TINY, "wandb.mode=auto")
+BLOCK = 32768  # the client writes its file in blocks of this many bytes
 
 
 def read_back(folder, what, *options):
@@ -34,9 +36,9 @@ def records(folder, kind):
     return [record[kind] for record in lines if record["type"] == kind]
 
 
-def as_a_user(*arguments, url, key=None, status=0):
+def as_a_user(*arguments, url, key=None, status=0, mode=None):
     """With none of this machine's W&B settings or credentials."""
-    own = {"WANDB_MODE": None, "WANDB_BASE_URL": url, "WANDB_API_KEY": key}
+    own = {"WANDB_MODE": mode, "WANDB_BASE_URL": url, "WANDB_API_KEY": key}
     files = {"NETRC": Path("netrc").absolute(), "WANDB_CONFIG_DIR": Path.cwd()}
     return python(*arguments, status=status, no_proxy="127.0.0.1", **own, **files)
 
@@ -46,7 +48,7 @@ def server():
     """Answers just enough for a run to open and close. `requests` holds what it was sent."""
 
     class Server(BaseHTTPRequestHandler):
-        refusal = None
+        refusal = earlier = None
         requests = []  # noqa: RUF012
 
         def do_POST(self):
@@ -62,6 +64,7 @@ def server():
             data = {"upsertBucket": {"bucket": bucket}, "viewer": {"id": "v", "entity": "team"}}
             data["createRunFiles"] = {"runID": "b", "uploadHeaders": [], "files": []}
             data["project"] = {"artifact": None}  # the table of layers is an artifact
+            data["model"] = {"bucket": self.earlier, "entity": project["entity"]}
             version = {
                 "id": "a",
                 "state": "COMMITTED",
@@ -134,7 +137,11 @@ def test_every_panel_of_the_dashboard_has_its_metric_in_a_real_run():
 
     (folder,) = own.path.glob("wandb/offline-run-*/files")
     corner = np.array(Image.open(folder / rows[-1]["masks/corner.filenames"][0]))[::8, ::8]
-    assert np.array_equal(corner == 0, own.masks()["blocks.0.attention.qkv.weight"][:32])
+    shade, opaque = corner[..., 0], corner[..., 1] == 255
+    assert opaque[:, :16].all() and not opaque[:, 16:].any()
+    assert np.array_equal(shade[:, :16] == 0, own.masks()["blocks.0.attention.qkv.weight"][:32])
+    for key in ("masks/corner.filenames", "masks/overview.filenames"):
+        assert len({Image.open(folder / name).size for name in rows[-1][key]}) == 1
     histograms = [
         row.get("histogram/blocks.0.mlp.up.weight/kept.values") for row in (rows[0], rows[-1])
     ]
@@ -187,15 +194,50 @@ def test_what_the_artifact_holds_opens_as_the_run(monkeypatch, tmp_path):
             wb.load_run(f"wandb://{address}")
 
 
+def sent(server):
+    files = [request["files"] for request in server.requests if request.get("files")]
+    lines = [line for f in files for line in f.get("wandb-history.jsonl", {}).get("content", [])]
+    return list(map(json.loads, lines))
+
+
 def test_a_user_who_is_logged_in_logs_online(server):
     said = as_a_user("-m", "workbench.run", *AUTO, "out=run", url=server.url, key="k" * 40).stdout
     own = wb.load_run("run")
     assert own.summary["wandb"]["mode"] == "online" and own.summary["wandb"]["url"] in said
-    files = [request["files"] for request in server.requests if request.get("files")]
-    lines = [line for f in files for line in f.get("wandb-history.jsonl", {}).get("content", [])]
-    assert [json.loads(line)["train/loss"] for line in lines] == [
-        row["train/loss"] for row in own.history
-    ]
+    assert [row["train/loss"] for row in sent(server)] == [row["train/loss"] for row in own.history]
+
+
+def test_a_key_in_netrc_is_found_with_no_request_and_a_killed_run_goes_on_online(server):
+    Path("netrc").write_text(f"machine {server.url[7:]} login user password {'k' * 40}\n")
+    Path("metrics.jsonl").write_text("".join(f'{{"step": {step}}}\n' for step in (1, 2, 3)))
+    server.earlier = {
+        **{"id": "b", "name": "abc", "config": "{}", "summaryMetrics": "{}", "eventsTail": "[]"},
+        **{"historyLineCount": 2, "historyTail": json.dumps(['{"_step": 2}']), "tags": []},
+        **{"eventsLineCount": 0, "logLineCount": 0, "wandbConfig": '{"t": 1}'},
+    }
+    script = """
+import pathlib, urllib.request, os
+from workbench.tracking.wandb_mirror import WandbMirror, WandbSettings, logged_in
+assert logged_in()
+urllib.request.urlopen(os.environ["WANDB_BASE_URL"], b'{"asked": true}')
+earlier = {"id": "abc", "mode": "online"}
+settings = WandbSettings("online", media=False)
+mirror = WandbMirror(settings, pathlib.Path.cwd(), {"name": "a"}, None, earlier)
+mirror.log(4, {})
+mirror.finish({"status": "finished", "layers": {}})
+"""
+    as_a_user("-W", "error::UserWarning", "-c", script, url=server.url, mode="offline")
+    assert server.requests[0] == {"asked": True}
+    assert [row["step"] for row in sent(server)] == [3, 4]
+
+
+def test_a_name_that_wandb_refuses_is_named_and_costs_no_copy():
+    with pytest.warns(wb.WorkbenchWarning) as said:
+        own = wb.train(*AUTO, "wandb.project=a/b", f"wandb.tags=[good,{'t' * 65}]")
+    tag, project = (str(w.message) for w in said if w.category is wb.WorkbenchWarning)
+    assert "65 characters" in tag and "Invalid project name 'a/b'" in project
+    opened = records(own, "run")[0]
+    assert (opened["project"], opened["tags"]) == ("sparse-workbench", ["good"])
 
 
 def test_a_server_that_refuses_leaves_an_offline_copy(server):
@@ -244,24 +286,31 @@ for out in ("first", "second"):
     assert "error" not in second["wandb"]
 
 
-def test_a_resumed_run_keeps_its_id_and_every_new_row():
-    def fail(event):
-        if event.step == 9:
-            raise MemoryError
+@pytest.mark.parametrize("kept", [None, 0.8])
+def test_a_resumed_run_keeps_its_id_and_has_each_row_once(kept):
+    """kept: the share of the client's file that a kill leaves. With None, it was closed."""
 
-    every = {"trainer__steps": 10, "trainer__log_every": 1, "trainer__checkpoint_every": 5}
-    with pytest.raises(MemoryError):
+    def fail(event):
+        if event.step == 59:
+            raise ZeroDivisionError
+
+    every = {"trainer__steps": 60, "trainer__log_every": 1, "trainer__checkpoint_every": 30}
+    with pytest.raises(ZeroDivisionError):
         small.train(**every, wandb__mode="offline", wandb__media=False, callbacks=fail, out="run")
-    first = wb.load_run("run").summary["wandb"]
+    summary = wb.load_run("run").summary
+    first = summary["wandb"]
+    if kept is not None:
+        del first["last_step"]
+        Path("run/summary.json").write_text(json.dumps(summary))
+        (file,) = Path("run").glob("wandb/offline-run-*/*.wandb")
+        os.truncate(file, int(kept * file.stat().st_size) // BLOCK * BLOCK)
     own = small.resume("run")
     command = shlex.split(own.summary["wandb"]["sync"])
     assert command[:3] == shlex.split(first["sync"]) and len(command) == 4
+    assert own.summary["wandb"]["id"] == first["id"]
     rows = []
     for folder in command[2:]:
-        text = run(sys.executable, "-m", "wandb", "leet", "inspect", folder, "--json").stdout
-        lines = [json.loads(line) for line in text.splitlines()]
-        assert {line["run"]["run_id"] for line in lines if line["type"] == "run"} == {first["id"]}
-        rows += [line["history"]["item"] for line in lines if line["type"] == "history"]
-    assert [row["step"] for row in rows] == [*range(1, 9), *range(6, 11)]
-    assert [row["_step"] for row in rows] == [*range(1, 14)]  # or the server would drop some
-    assert [row["train/loss"] for row in rows[8:]] == [row["train/loss"] for row in own.history[5:]]
+        words = "history", folder, "--keys", "step,train/loss", "--limit", "99"
+        rows += json.loads(run(sys.executable, "-m", "wandb", "leet", *words).stdout)["rows"]
+    assert [row["step"] for row in rows] == [row["_step"] for row in rows] == [*range(1, 61)]
+    assert [row["train/loss"] for row in rows] == [row["train/loss"] for row in own.history]

@@ -18,21 +18,34 @@ _STATISTICS = ("effective_sparsity", "flip_rate", "kept_energy", "dead_neurons")
 def of_masks(sparsifier: Sparsifier) -> dict[str, Any]:
     """For layers spread evenly through the model. Dark is kept."""
     import wandb
-    from PIL import Image
 
     layers, facing = list(sparsifier._settled().values()), orientations(sparsifier)
-    media: dict[str, Any] = {"masks/overview": [], "masks/corner": []}
+    media: dict[str, Any] = {}
+    pictures: dict[str, dict[str, np.ndarray]] = {"masks/overview": {}, "masks/corner": {}}
     for layer in layers[:: -(-len(layers) // _MOST_LAYERS)]:
         mask = layer.whole(layer.mask) | (not layer.sparse)
         frame = Frame.of(mask, facing[layer.name], rounded(layer.whole(layer.dense())))
         corner = np.kron(frame.mask[:_CORNER, :_CORNER], np.ones((_CELL, _CELL)))
-        for key, density in (("overview", pooled(frame.mask, _OVERVIEW)), ("corner", corner)):
-            image = Image.fromarray((255 * (1 - density)).astype(np.uint8))
-            media[f"masks/{key}"].append(wandb.Image(image, caption=layer.name))
+        pictures["masks/overview"][layer.name] = pooled(frame.mask, _OVERVIEW)
+        pictures["masks/corner"][layer.name] = corner
         histograms = {**frame.weight_histograms(), "fan_in": frame.fan_in_histogram()}
         for kind, histogram in histograms.items():
             media[f"histogram/{layer.name}/{kind}"] = wandb.Histogram(np_histogram=histogram)
-    return media
+    return media | {key: _images(densities) for key, densities in pictures.items()}
+
+
+def _images(densities: Mapping[str, np.ndarray]) -> list[Any]:
+    """W&B wants a list's images in one size, so the smaller ones get a transparent margin."""
+    import wandb
+    from PIL import Image
+
+    height, width = np.max([own.shape for own in densities.values()], axis=0).tolist()
+    images = []
+    for name, density in densities.items():
+        canvas = Image.new("LA", (width, height))
+        canvas.paste(Image.fromarray((255 * (1 - density)).astype(np.uint8)))
+        images.append(wandb.Image(canvas, caption=name))
+    return images
 
 
 def layer_table(summary: Mapping[str, Any]) -> Any:

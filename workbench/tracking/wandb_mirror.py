@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workbench._errors import require_choice, require_type, warn
+from workbench._errors import InputError, require_choice, require_type, warn
 from workbench.sparsity.sparsifier import Sparsifier
-from workbench.tracking import artifacts, wandb_media
+from workbench.tracking import artifacts, history, wandb_media, wandb_parts
 from workbench.tracking.configs import names_in
 
 DEFAULT_PROJECT = "sparse-workbench"
@@ -43,6 +43,7 @@ class WandbMirror:
     """`status` says where the copy is, and what went wrong if anything did.
 
     A resumed run gives its `earlier` status, and the most steps whose rows may be `repeated`.
+    W&B cannot take a row back, so the mirror goes on after the last one that it holds.
     """
 
     def __init__(
@@ -55,23 +56,26 @@ class WandbMirror:
         repeated: int = 0,
     ) -> None:
         self._settings, self._path = settings, path
-        self._earlier = {k: v for k, v in (earlier or {}).items() if k in ("id", "ahead")}
-        self.status: dict[str, Any] = {"mode": "disabled", **self._earlier}
+        self._earlier = dict(earlier or {})
+        kept = {k: v for k, v in self._earlier.items() if k in ("id", "ahead", "last_step")}
+        self.status: dict[str, Any] = {"mode": "disabled", **kept}
         # W&B drops a row unless its own counter rises, so after a step back it runs ahead.
         self._ahead = self._earlier.get("ahead", 0)
-        if "id" in self._earlier:
-            self.status["ahead"] = self._ahead = self._ahead + repeated
+        self._last_step = -1
         self._run: Any = None
         self._broken = False
         self._next_media = -math.inf
         if settings.mode != "disabled":
             with self._contained():
                 self._start(settings, path, config, sweep)
+                if "id" in self._earlier:
+                    self._catch_up(repeated)
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
-        if self._run is not None and not self._broken:
+        if self._run is not None and not self._broken and step > self._last_step:
             with self._contained():
                 self._run.log({"step": step, **metrics}, step=step + self._ahead, commit=True)
+                self._last_step = step
 
     def media(self, sparsifier: Sparsifier, last: bool) -> dict[str, Any]:
         """Pictures and histograms of the masks as they stand, to be logged with a row. Between the
@@ -95,6 +99,8 @@ class WandbMirror:
                     self.status["artifact"] = artifacts.upload(self._run, self._path)
             with self._contained():
                 self._run.finish(exit_code=int(summary["status"] != "finished"))
+                if not self._broken:
+                    self.status["last_step"] = self._last_step
 
     def describe(self) -> str:
         status = self.status
@@ -116,6 +122,10 @@ class WandbMirror:
 
         own = wandb.setup().settings  # WANDB_MODE, WANDB_PROJECT, `wandb offline` and the like
 
+        project = settings.project or own.project or DEFAULT_PROJECT
+        tags = [str(tag) for tag in settings.tags or ()]
+        tags = [tag for tag in tags if _accepted("That tag is left out", run_tags=(tag,))]
+
         def start(mode: Any) -> None:
             self._run = wandb.init(
                 dir=path,
@@ -123,12 +133,12 @@ class WandbMirror:
                 resume="allow" if "id" in self._earlier and mode == "online" else None,
                 name=path.name,
                 config={**config, **names_in(config), "experiment": config["name"], "sweep": sweep},
-                project=settings.project or own.project or DEFAULT_PROJECT,
+                project=project,
                 entity=settings.entity,
                 group=settings.group
                 or own.run_group
                 or "/".join(filter(None, (config["name"], sweep))),
-                tags=None if settings.tags is None else [str(tag) for tag in settings.tags],
+                tags=None if settings.tags is None else tags,
                 mode=mode,
                 reinit="create_new",  # leaves alone a run that the user has open
                 settings=wandb.Settings(
@@ -145,6 +155,8 @@ class WandbMirror:
             mode = own.mode
         if mode == "disabled":
             return
+        if not _accepted(f"Logging offline, to the project {DEFAULT_PROJECT}", project=project):
+            mode, project = "offline", DEFAULT_PROJECT
         if mode in ("auto", "online"):
             try:
                 if logged_in():
@@ -152,7 +164,7 @@ class WandbMirror:
                 elif mode == "online":
                     warn("wandb.mode=online needs `wandb login` first: logging offline.")
             except Exception as error:
-                warn(f"W&B cannot be reached ({_first_line(error)}): logging offline.")
+                warn(f"W&B did not start an online run ({_first_line(error)}): logging offline.")
         if self._run is None:
             start("offline")
         self._run.define_metric("step", hidden=True)
@@ -165,6 +177,21 @@ class WandbMirror:
         self.status["sync"] = shlex.join(["wandb", "sync", *map(str, [*earlier, own_folder])])
         if not self._run.offline:
             self.status["url"] = self._run.url
+
+    def _catch_up(self, repeated: int) -> None:
+        """After a kill, W&B may hold rows from beyond the checkpoint, or lack some from before."""
+        if (last := self.status.pop("last_step", None)) is None:
+            if self._earlier.get("mode") == self.status["mode"] == "online":
+                last = self._run.step - 1 - self._ahead
+            else:
+                last = wandb_parts.last_step(Path(self._run.settings.sync_dir), self._run.id)
+        if last is None:
+            warn("W&B's files of the earlier start cannot be read, so it may show steps twice.")
+            self.status["ahead"] = self._ahead = self._ahead + repeated
+            return
+        self._last_step = last
+        for row in history.read_rows(self._path / "metrics.jsonl"):
+            self.log(int(row["step"]), row)
 
     @contextlib.contextmanager
     def _contained(self) -> Iterator[None]:
@@ -185,14 +212,33 @@ def _forget_dead_service(error: Exception) -> None:
             sys.modules["wandb"].teardown()
 
 
-def logged_in() -> bool:
-    """With no prompt and no network call."""
+def _accepted(otherwise: str, **setting: Any) -> bool:
+    """By the client's own rules, which it applies offline too."""
     import wandb
 
-    # `login` refuses to answer under WANDB_MODE=offline, or while the user has a run open.
-    if wandb.run is not None or wandb.setup().settings.mode != "online":
-        return wandb.setup().settings.api_key is not None
-    return wandb.login(prompt=False, verify=False)
+    try:
+        wandb.Settings(**setting)
+    except (wandb.Error, ValueError) as error:
+        cause = error.errors()[0]["msg"] if hasattr(error, "errors") else error  # pydantic's
+        warn(f"W&B refuses a name. {cause}. {otherwise}.")
+        return False
+    return True
+
+
+def logged_in() -> bool:
+    """With no prompt and no network call, and whatever WANDB_MODE says."""
+    import wandb
+    from wandb.sdk.lib import wbauth
+
+    # `wandb.login` asks the server who we are, and says no when offline or while a run is open.
+    host = wandb.setup().settings.base_url
+    try:
+        found = wbauth.authenticate_session(
+            host=host, source="workbench", prompt=False, update_session=False
+        )
+    except wandb.Error as error:
+        raise InputError(f"the W&B key is not valid: {error} Run `wandb login`.") from None
+    return found is not None
 
 
 def _first_line(error: Exception) -> str:
