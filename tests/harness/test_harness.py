@@ -192,7 +192,7 @@ def test_a_changed_entry_a_failure_and_a_layer_with_no_case_each_fail(monkeypatc
     page.write_text("Before\n\n| Layer | cutlass |\n|---|---|\n| Conv2d | passed |\n\nAfter\n")
     command.parity_command(["--write", "page.md"])
     written = page.read_text()
-    assert "| Conv2d | passed | passed | passed | not run here | passed |" in written
+    assert "| Conv2d | passed | passed | passed | not run here | not run here | passed |" in written
     assert written.startswith("Before\n\n|") and written.endswith("|\n\nAfter\n")
     command.parity_command(["--check", "page.md"])
 

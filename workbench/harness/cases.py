@@ -36,6 +36,8 @@ def _linear() -> Iterator[Case]:
     yield _case(nn.Linear, "2:4, no bias", (70,), {"pattern": "2:4"}, bias=False, **ragged)
     yield _case(nn.Linear, "90%", (110, 300), _NINETY, in_features=300, out_features=70)
     yield _case(nn.Linear, "blocks", (9, 70), {"pattern": "block:4x4", "sparsity": 0.6}, **ragged)
+    large = {"pattern": "block:32x32", "sparsity": 0.5}
+    yield _case(nn.Linear, "large blocks", (9, 96), large, in_features=96, out_features=64)
     for mode in ("input_channels", "reducing_dim", "output_channels"):
         yield _case(nn.Linear, mode, (11, 70), _sliced(mode), **ragged)
     for cls in (SemiSparseLinear, SemiSparseActivationLinear):

@@ -11,7 +11,7 @@ from workbench.backends.cuda import choice
 from workbench.backends.cuda.tensor_cores import ELEMENTS
 from workbench.native import gpu
 
-BACKENDS = ("masked", "cpu", *choice.BACKENDS)
+BACKENDS = ("masked", "cpu", *choice.NAMES)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -36,7 +36,7 @@ def targets(
         require_type("dtype", dtype, torch.dtype, "a floating-point torch.dtype")
     found, absent = [], {}
     for name in BACKENDS if backend is None else [backend]:
-        kinds = [dtype for dtype in dtypes if name not in choice.BACKENDS or dtype in ELEMENTS]
+        kinds = [dtype for dtype in dtypes if name not in choice.NAMES or dtype in ELEMENTS]
         try:
             for place in _devices(name) if device is None else [torch.device(device)]:
                 backends.resolve(name, place)
@@ -53,6 +53,6 @@ def targets(
 def _devices(backend: str) -> Iterator[torch.device]:
     cpu = torch.device("cpu")
     own = cpu if gpu.why_none() else gpu.find(torch.device(gpu.DEVICE_TYPE)).device
-    yield own if backend in choice.BACKENDS else cpu
+    yield own if backend in choice.NAMES else cpu
     if backend in ("masked", "auto") and own != cpu:
         yield own
