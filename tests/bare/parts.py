@@ -22,6 +22,7 @@ PARTS = {
 }
 USUAL = [part for part in PARTS if part != "graphs"]
 WITHOUT_A_BUILD = ("cusparselt", "general")
+SELF_TESTS = {"hooks": "general", "triton": "general", "cusparselt": "cusparselt"}
 ON_GPU = {"WORKBENCH_TEST_GPU": "1"}
 _TESTS_IN_A_STEP, _COMPILING_TESTS_IN_A_STEP = 40, 2
 _TIMINGS = {

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import workbench
-from workbench import backends
 from workbench._command import run_and_exit
+from workbench.backends.cuda.loading import Loader
 from workbench.native import cuda_build, gpu
 from workbench.tracking.environment import describe_environment
 
@@ -39,8 +39,9 @@ def build(arch=None):
     print(ctypes.CDLL(str(cuda_build.build(arch))))
 
 
-def self_test(backend):
-    backends.resolve(backend, torch.device("cuda", 0))
+def self_test(subject):
+    if isinstance(failure := Loader(gpu.find(torch.device("cuda"))).load(subject), str):
+        sys.exit(failure)
 
 
 def imports():

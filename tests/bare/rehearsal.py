@@ -9,7 +9,10 @@ from tests.bare import parts, session
 from tests.bare.runner import Pytest
 
 _LACKING = "hydra", "wandb", "cutlass_library", "yaml"
-_COMPILES_TRITON = "every_kernel_compiles or kernels_compile"
+# Of the tests that `make test` leaves to `make cuda-check`, those that need no build.
+_SLOWER = (
+    "every_kernel_compiles or kernels_compile or (test_benchmark or test_graphs) and not cutlass"
+)
 
 
 def rehearse(runner, pool, arch):
@@ -24,8 +27,8 @@ def rehearse(runner, pool, arch):
         count = sum(parts.part_of(test) == part for test in for_gpu)
         runner.report.say(f"a GPU would run {count} tests in the part {part}")
     quick = parts.collection("collecting for the host", "not gpu and not cuda", files, {})
-    ahead = parts.collection("collecting the Triton kernels' builds", "cuda", files, {})
-    ahead.command += ["-k", _COMPILES_TRITON]
+    ahead = parts.collection("collecting Triton's builds and the benchmark", "cuda", files, {})
+    ahead.command += ["-k", _SLOWER]
     by_file = {}
     for collection in (ahead, quick):
         runner.run(collection)

@@ -73,4 +73,4 @@ def describe_machine(runner):
     with tempfile.TemporaryDirectory() as scratch:
         if runner.run(probe("the machine", "machine", path := Path(scratch, "machine.json"))):
             runner.report.set("environment", found := json.loads(path.read_text()))
-            runner.report.say("{gpu}, {cores} cores, {versions}".format(**found))
+            runner.report.say("GPU: {gpu}; {cores} cores, {versions}".format(**found))

@@ -156,9 +156,13 @@ def planned(runner, monkeypatch, chosen):
     return started
 
 
+def is_of_tests(step):
+    return isinstance(step, Pytest) and step.part in parts.OF_TESTS
+
+
 def test_each_test_is_in_one_part_and_timing_comes_last(runner, monkeypatch):
     steps = planned(runner, monkeypatch, list(parts.PARTS))
-    run = [test for step in steps if step.part in parts.OF_TESTS for test in step.tests]
+    run = [test for step in steps if is_of_tests(step) for test in step.tests]
     assert sorted(run) == sorted(TESTS)
     assert {step.part for step in steps} == {None, *parts.PARTS}
     timed = [isinstance(step, Benchmark) for step in steps]
@@ -166,8 +170,9 @@ def test_each_test_is_in_one_part_and_timing_comes_last(runner, monkeypatch):
 
 
 def test_one_part_alone(runner, monkeypatch):
-    *first, only = planned(runner, monkeypatch, ["general"])
-    assert [step.name for step in first] == ["a launch", "collecting"] and only.tests == TESTS[-1:]
+    steps = planned(runner, monkeypatch, ["general"])
+    assert [step.tests for step in steps if is_of_tests(step)] == [TESTS[-1:]]
+    assert not any("cutlass" in step.name or isinstance(step, Benchmark) for step in steps)
 
 
 def test_wheels_install_once_and_privately(tmp_path):

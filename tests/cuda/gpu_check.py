@@ -13,9 +13,10 @@ def check(runner, pool, chosen, arch):
 
     launch = session.probe("a launch", "launch")
     build = session.probe("cutlass: build", "build", arch, builds=True)
-    self_test = session.probe("cutlass: self-test", "self_test", "cutlass")
+    self_test = self_test_of("cutlass")
+    others = [self_test_of(own, part) for own, part in parts.SELF_TESTS.items() if part in chosen]
     builds = bool(set(chosen) - set(parts.WITHOUT_A_BUILD))
-    runner.expect([launch, *[build, self_test] * builds])
+    runner.expect([launch, *others, *[build, self_test] * builds])
 
     def load_cutlass():
         runner.run(build)
@@ -24,6 +25,7 @@ def check(runner, pool, chosen, arch):
     loading = pool.submit(load_cutlass) if builds else None
     jobs = [pool.submit(session.describe_machine, runner)]
     runner.run(launch)
+    jobs += start(others, launch)
     steps = steps_of_tests(runner, chosen)
     timings = [own for part in chosen for own in parts.timing_steps(part)]
     runner.expect([*steps, *(step for step, _ in timings)])
@@ -38,6 +40,11 @@ def check(runner, pool, chosen, arch):
         job.result()
     for step, needs_the_build in timings:  # each alone on the GPU
         runner.run(step, self_test if needs_the_build else launch)
+
+
+def self_test_of(subject, part=None):
+    """It compiles kernels, under a time limit of its own, and tests wait for its outcome."""
+    return session.probe(f"{subject}: self-test", "self_test", subject, part=part, builds=True)
 
 
 def steps_of_tests(runner, chosen):
