@@ -1,4 +1,4 @@
-// Ampere and Ada: the kernel of CUTLASS's device::SparseGemm, with another epilogue.
+// Ampere and Ada: the kernel of CUTLASS's device::SparseGemm, for a product with another epilogue.
 //
 // The stock epilogue writes only row-major, which would be y^T, and transposing that costs about
 // what sparsity saves. Ours passes the sums through shared memory, as the stock one does, but lays
@@ -7,8 +7,6 @@
 
 #include <cutlass/gemm/device/gemm_sparse.h>
 #include <cutlass/gemm/kernel/sparse_gemm_with_visitor.h>
-
-#include <tuple>
 
 #include "gemm.h"
 
@@ -95,32 +93,26 @@ struct TransposingEpilogue {
   }
 };
 
-template <int M, int N, int WarpN, int Stages>
-struct TileOf {
-  using Shape = cutlass::gemm::GemmShape<M, N, 64>;
-  using WarpShape = cutlass::gemm::GemmShape<64, WarpN, 64>;
-  static constexpr int kStages = Stages;
-};
-
-// The second needs more shared memory than sm_86 and sm_89 have.
-using Tiles = std::tuple<TileOf<128, 128, 64, 3>, TileOf<256, 128, 64, 3>, TileOf<128, 64, 32, 4>>;
-
 template <class Number, int Index>
 struct Config {
-  using Tile = std::tuple_element_t<Index, Tiles>;
+  static constexpr TileShape kShape = kShapes[Index];
+  static constexpr bool kGradient = kShape.form == Form::kGradient;
+  using Shape = cutlass::gemm::GemmShape<kShape.m, kShape.n, 64>;
+  using WarpShape = cutlass::gemm::GemmShape<64, kShape.warp_n, 64>;
   using RowMajor = cutlass::layout::RowMajor;
-  using ColumnMajor = cutlass::layout::ColumnMajor;
-  using Swizzle = cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<8>;
+  using LayoutX = std::conditional_t<kGradient, RowMajor, cutlass::layout::ColumnMajor>;
+  using Swizzle = cutlass::gemm::threadblock::GemmIdentityThreadblockSwizzle<kSwizzle>;
 
   using Stock = typename cutlass::gemm::device::SparseGemm<
-      Number, RowMajor, Number, ColumnMajor, Number, RowMajor, float,
-      cutlass::arch::OpClassTensorOp, cutlass::arch::Sm80, typename Tile::Shape,
-      typename Tile::WarpShape, cutlass::gemm::GemmShape<16, 8, 32>,
+      Number, RowMajor, Number, LayoutX, Number, RowMajor, float, cutlass::arch::OpClassTensorOp,
+      cutlass::arch::Sm80, Shape, WarpShape, cutlass::gemm::GemmShape<16, 8, 32>,
       cutlass::epilogue::thread::LinearCombination<Number, kVectorSize, float, float>, Swizzle,
-      Tile::kStages>::GemmKernel;
+      kShape.stages>::GemmKernel;
   using Mma = typename Stock::Mma;
   using Epilogue = TransposingEpilogue<Mma, typename Stock::Epilogue, Number>;
-  using Kernel = cutlass::gemm::kernel::SparseGemmWithEpilogueVisitor<Mma, Epilogue, Swizzle>;
+  using Kernel = std::conditional_t<
+      kGradient, Stock,
+      cutlass::gemm::kernel::SparseGemmWithEpilogueVisitor<Mma, Epilogue, Swizzle>>;
 
   // CUTLASS's device layer cannot be given a kernel, so this has the part of it that we call.
   struct Gemm {
@@ -144,19 +136,27 @@ struct Config {
 
   static typename Gemm::Arguments arguments(const Problem& p, const DeviceLimits&) {
     using Meta = typename Kernel::ElementE;
-    using Shape = typename Tile::Shape;
     const cutlass::gemm::GemmCoord size(p.rows, p.tokens, p.columns);
     const int meta_columns = p.columns / Kernel::kSparse / Kernel::kElementsPerElementE;
     // The kernel's references are not const, but it only reads these three.
     auto* values = reinterpret_cast<Number*>(const_cast<uint8_t*>(p.values));
     auto* metadata = reinterpret_cast<Meta*>(const_cast<uint8_t*>(p.metadata));
     auto* x = static_cast<Number*>(const_cast<void*>(p.x));
-    return {size,
-            Swizzle::get_tiled_shape(size, {Shape::kM, Shape::kN, Shape::kK}, 1),
-            {values, RowMajor(p.columns / Kernel::kSparse)},
-            {x, ColumnMajor(p.x_stride)},
-            {metadata, Kernel::LayoutE::packed({p.rows, meta_columns})},
-            {static_cast<const Number*>(p.bias), static_cast<Number*>(p.y)}};
+    auto* y = static_cast<Number*>(p.y);
+    const auto grid = Swizzle::get_tiled_shape(size, {Shape::kM, Shape::kN, Shape::kK}, 1);
+    const typename Kernel::TensorRefA a(values, RowMajor(p.columns / Kernel::kSparse));
+    const typename Kernel::TensorRefB b(x, LayoutX(p.x_stride));
+    const typename Kernel::TensorRefE e(metadata, Kernel::LayoutE::packed({p.rows, meta_columns}));
+    if constexpr (kGradient) {
+      const cutlass::TensorRef<Number, RowMajor> d(y, RowMajor(p.tokens));
+      return {size, grid, a, b, d, d, e, {1.0f, 0.0f}};  // with beta = 0, C is never read
+    } else {
+      return {size, grid, a, b, e, {static_cast<const Number*>(p.bias), y}};
+    }
+  }
+
+  static const char* launch(const typename Gemm::Arguments& a, const Problem& p) {
+    return launch_gemm<Gemm>(a, p.queue);
   }
 };
 

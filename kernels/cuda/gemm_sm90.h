@@ -1,7 +1,7 @@
 // Hopper: CUTLASS's persistent, warp-specialised sparse GEMM, with TMA loads and wgmma.sp.
 #pragma once
 
-#include <cutlass/cutlass.h>
+#include "tensor_maps.h"
 // The rest need that first.
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
@@ -13,41 +13,35 @@
 
 namespace wb {
 
-// K is 128 in every tile: the layout of the metadata depends on it.
-template <int M, int N, int ClusterM, bool Cooperative>
-struct TileOf {
-  using Shape = cute::Shape<cute::Int<M>, cute::Int<N>, cute::Int<kRunColumns>>;
-  using Cluster = cute::Shape<cute::Int<ClusterM>, cute::_1, cute::_1>;
-  using Schedule =
-      std::conditional_t<Cooperative, cutlass::gemm::KernelTmaWarpSpecializedCooperative,
-                         cutlass::gemm::KernelTmaWarpSpecializedPingpong>;
-  using EpilogueSchedule =
-      std::conditional_t<Cooperative, cutlass::epilogue::TmaWarpSpecializedCooperative,
-                         cutlass::epilogue::TmaWarpSpecialized>;
-};
-
-using Tiles =
-    std::tuple<TileOf<128, 128, 2, false>, TileOf<256, 128, 2, true>, TileOf<128, 64, 1, false>>;
-
 template <class Number, int Index>
 struct Config {
-  using Tile = std::tuple_element_t<Index, Tiles>;
+  static constexpr TileShape kShape = kShapes[Index];
+  static constexpr bool kGradient = kShape.form == Form::kGradient;
+  // K is 128 in every tile: the layout of the metadata depends on it.
+  using Shape = cute::Shape<cute::Int<kShape.m>, cute::Int<kShape.n>, cute::Int<kRunColumns>>;
+  using Cluster = cute::Shape<cute::Int<kShape.cluster_m>, cute::_1, cute::_1>;
+  using Schedule =
+      std::conditional_t<kShape.cooperative, cutlass::gemm::KernelTmaWarpSpecializedCooperative,
+                         cutlass::gemm::KernelTmaWarpSpecializedPingpong>;
+  using EpilogueSchedule =
+      std::conditional_t<kShape.cooperative, cutlass::epilogue::TmaWarpSpecializedCooperative,
+                         cutlass::epilogue::TmaWarpSpecialized>;
   using RowMajor = cutlass::layout::RowMajor;
-  using ColumnMajor = cutlass::layout::ColumnMajor;
+  using Dense = std::conditional_t<kGradient, RowMajor, cutlass::layout::ColumnMajor>;  // x, y
   using Sparse = cutlass::arch::OpClassSparseTensorOp;
 
   // With no C matrix: D = accumulator + bias[m].
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename Tile::Shape,
-      typename Tile::Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, void,
-      ColumnMajor, kVectorSize, Number, ColumnMajor, kVectorSize, typename Tile::EpilogueSchedule,
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Shape, Cluster,
+      cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, Dense, kVectorSize,
+      Number, Dense, kVectorSize, EpilogueSchedule,
       cutlass::epilogue::fusion::LinCombPerRowBias<Number, float, Number, void>>::CollectiveOp;
 
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, Sparse, Number, RowMajor, 2 * kVectorSize, Number, ColumnMajor,
-      kVectorSize, float, typename Tile::Shape, typename Tile::Cluster,
+      cutlass::arch::Sm90, Sparse, Number, RowMajor, 2 * kVectorSize, Number, Dense, kVectorSize,
+      float, Shape, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
-      typename Tile::Schedule>::CollectiveOp;
+      Schedule>::CollectiveOp;
 
   using Kernel =
       cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue>;
@@ -62,13 +56,34 @@ struct Config {
     a.mainloop.ptr_E = p.metadata;
     a.mainloop.layout_e = Mainloop::SparseConfig::fill_layoutE(a.problem_shape);
     a.mainloop.ptr_B = static_cast<const Number*>(p.x);
-    a.mainloop.dB = {p.x_stride, cute::_1{}, int64_t{0}};
+    a.mainloop.dB = strides<!kGradient, typename Mainloop::StrideB>(p.x_stride);
     a.epilogue.thread.bias_ptr = static_cast<const Number*>(p.bias);  // null reads as zeros
     a.epilogue.ptr_D = static_cast<Number*>(p.y);
-    a.epilogue.dD = {cute::_1{}, int64_t{p.rows}, int64_t{0}};
+    a.epilogue.dD = strides<kGradient, typename Epilogue::StrideD>(kGradient ? p.tokens : p.rows);
+    a.scheduler.max_swizzle_size = p.swizzle;
     a.hw_info.device_id = p.queue.device;
     a.hw_info.sm_count = limits.multiprocessors;
     return a;
+  }
+
+  // Only x takes its extent along K from the problem's shape; A and E have their padded layouts.
+  // TMA reads zeros past that extent, so x needs no padded copy. can_implement wants one K for all
+  // three, and so is asked first.
+  static const char* launch(typename Gemm::Arguments a, const Problem& p) {
+    cute::get<2>(a.problem_shape) = p.x_columns;
+    try {
+      return launch_gemm<Gemm>(a, p.queue);
+    } catch (const TensorMapRefused&) {
+      return "the driver refused a TMA descriptor";
+    }
+  }
+
+ private:
+  template <bool FirstIsMajor, class Strides>
+  static Strides strides(int64_t major) {
+    Strides result{};
+    cute::get<FirstIsMajor ? 0 : 1>(result) = major;
+    return result;
   }
 };
 

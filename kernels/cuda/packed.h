@@ -1,4 +1,4 @@
-// The packed operand, which pack.cu writes and CUTLASS reads. It is never stored.
+// The packed operand, which operand.h writes and CUTLASS reads. It is never stored.
 //
 // Both sides are padded with zeros to whole blocks of 128 x 128. The buffer is
 //

@@ -66,12 +66,19 @@ class HostGpu(Gpu):
 
 @functools.cache
 def library(arch, sanitized=False):
-    """The real sources, with host_launch.h for launch.h, and host_gemm.cu around gemm.cu."""
+    """The real sources, with host_launch.h for launch.h, and host_gemm.cu around the GEMMs."""
     arch = "sm_90a" if arch == "sm_90a" else "sm_80"
     nvcc = [*cuda_build.nvcc_command(arch), "-include", str(HERE / "host_launch.h")]
     nvcc += ["-isystem", str(toolkit.find_cutlass() / "tools/util/include"), "-w"]
-    sources = [*KERNELS.glob("c[ou]*/*"), HERE / "host_launch.h", HERE / "host_gemm.cu"]
-    key = cache.key(nvcc, sources)
+    settings, headers = cuda_build.nvcc_command(arch), [*KERNELS.glob("c[ou]*/*.h")]
+    of_gemm = [
+        *headers,
+        KERNELS / "cuda/gemm_part.cu",
+        HERE / "host_launch.h",
+        HERE / "host_gemm.cu",
+    ]
+    others = cuda_build.small_sources(KERNELS / "cuda")
+    key = cache.key(settings, [*of_gemm, *others])
     flags = ["-fsanitize=address", "-fsanitize=undefined", "-fno-sanitize-recover=all", "-O1", "-g"]
     flags = [f"-Xcompiler={flag}" for flag in flags if sanitized]
 
@@ -82,9 +89,9 @@ def library(arch, sanitized=False):
     def make(path):
         with ThreadPoolExecutor(4) as pool:
             gemm = functools.partial(compile_one, HERE / "host_gemm.cu")
-            jobs = [pool.submit(cache.cached, f"host-gemm-{key}", gemm)]
-            for name in ("pack", "latent", "repair", "mvue"):
-                source, target = KERNELS / f"cuda/{name}.cu", path.with_name(f"{name}.o")
+            jobs = [pool.submit(cache.cached, f"host-gemm-{cache.key(settings, of_gemm)}", gemm)]
+            for source in others:
+                target = path.with_name(f"{source.stem}.o")
                 jobs.append(pool.submit(compile_one, source, target, *flags))
         objects = [f"-Xlinker={job.result()}" for job in jobs[:1]] + [j.result() for j in jobs[1:]]
         cache.run_compiler([*nvcc, *flags, "-shared", *map(str, objects), "-o", str(path)], "")

@@ -1,4 +1,4 @@
-// The stand-in for the tensor cores. kernels/cuda/gemm.cu builds its arguments and asks
+// The stand-in for the tensor cores. kernels/cuda/gemm_part.cu builds its arguments and asks
 // can_implement as it always does; then this reads the operands through those arguments alone, by
 // CUTLASS's layouts and never by packed.h.
 #if WB_ARCH < 90
@@ -16,12 +16,16 @@
 #include <cutlass/gemm/warp/mma_tensor_op_tile_iterator.h>
 #pragma pop_macro("CUTLASS_DEVICE")
 #include <cutlass/util/host_reorder.h>
+#else
+#define CUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL  // and so to the stand-in below
 #endif
 
 #include <numeric>
 #include <vector>
 
-#include "../../kernels/cuda/gemm.cu"
+#define WB_PART 0
+#define WB_PARTS 1
+#include "../../kernels/cuda/gemm_part.cu"
 
 namespace {
 
@@ -53,17 +57,48 @@ std::vector<float> sparse_product(int M, int N, int K, Value value, Nibble nibbl
 
 #if WB_ARCH >= 90
 
+// The swizzle that CUTLASS's scheduler took for the latest GEMM.
+__attribute__((visibility("default"))) int last_swizzle = 0;
+
+// The driver's part: the limits that cuda.h documents for a descriptor without interleaving.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* memory, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+  const bool wide = type == CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  const bool narrow = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ||
+                      type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 ||
+                      type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  const unsigned inner_bytes = box[0] * (wide ? 8 : 2);
+  bool valid = (wide || narrow) && rank >= 1 && rank <= 5 && uintptr_t(map) % 64 == 0 &&
+               uintptr_t(memory) % 16 == 0 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
+               fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE && inner_bytes % 16 == 0 &&
+               (swizzle == CU_TENSOR_MAP_SWIZZLE_NONE || inner_bytes <= 16u << swizzle);
+  for (unsigned i = 0; valid && i < rank; i++) {
+    valid = sizes[i] >= 1 && sizes[i] <= 1ull << 32 && box[i] >= 1 && box[i] <= 256 &&
+            steps[i] >= 1 && steps[i] <= 8 &&
+            (i == 0 || (strides[i - 1] % 16 == 0 && strides[i - 1] < 1ull << 40));
+  }
+  return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 template <class Gemm>
 const char* wb::launch_gemm(const typename Gemm::Arguments& a, Queue queue) {
   if (Gemm::GemmKernel::SharedStorageSize > queue.device << 10) return "too much shared memory";
+  last_swizzle =
+      1 << Gemm::GemmKernel::to_underlying_arguments(a, nullptr).scheduler.log_swizzle_size_;
   if (arguments_only) return nullptr;
   const int M = cute::get<0>(a.problem_shape), N = cute::get<1>(a.problem_shape);
+  const int K = cute::get<2>(a.problem_shape);
   const auto& in = a.mainloop;
   const auto sums = sparse_product(
-      M, N, cute::get<2>(a.problem_shape),
+      M, N, cute::size<1>(in.layout_a),
       [&](int m, int k) { return in.ptr_A + in.layout_a(m, k, 0) / 2; },
       [&](int m, int k) { return in.ptr_E[in.layout_e(m, k, 0) / 8] >> in.layout_e(m, k, 0) % 8; },
-      [&](int k, int n) { return in.ptr_B[n * cute::get<0>(in.dB) + k * cute::get<1>(in.dB)]; });
+      [&](int k, int n) {  // TMA fills with zeros
+        return k < K ? float(in.ptr_B[n * cute::get<0>(in.dB) + k * cute::get<1>(in.dB)]) : 0;
+      });
   if (sums.empty()) return "undefined metadata";
   const auto& out = a.epilogue;
   for (int m = 0; m < M; m++) {
@@ -148,8 +183,19 @@ const char* wb::launch_gemm(const typename Gemm::Arguments& a, Queue queue) {
       [&](int m, int k) { return metadata[size_t(m) * words + k / 16] >> k % 16; },
       [&](int k, int n) { return a.ref_B.at({k, n}); });
   if (sums.empty()) return "undefined metadata";
-  for (int m = 0; m < a.grid_tiled_shape.m(); m++) {
-    for (int n = 0; n < a.grid_tiled_shape.n(); n++) run_epilogue<Kernel>(a, sums, {m, n, 0});
+  if constexpr (std::is_same_v<typename Kernel::TensorRefB::Layout, RowMajor>) {  // stock epilogue
+    using Number = typename Kernel::TensorRefB::Element;
+    const int N = a.problem_size.n();
+    for (int m = 0; m < M; m++) {
+      for (int n = 0; n < N; n++) {
+        const float source = a.output_op.beta ? a.output_op.beta * float(a.ref_C.at({m, n})) : 0;
+        a.ref_D.at({m, n}) = Number(a.output_op.alpha * sums[size_t(m) * N + n] + source);
+      }
+    }
+  } else {
+    for (int m = 0; m < a.grid_tiled_shape.m(); m++) {
+      for (int n = 0; n < a.grid_tiled_shape.n(); n++) run_epilogue<Kernel>(a, sums, {m, n, 0});
+    }
   }
   return nullptr;
 }

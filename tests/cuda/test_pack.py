@@ -10,6 +10,7 @@ from torch.sparse import _semi_structured_conversions as conversions
 
 from tests.cuda import host
 from tests.oracles import greedy_mask, integers
+from workbench.backends.mvue import estimate_rows, hashed_draws
 from workbench.native import cuda
 
 pytestmark = pytest.mark.cuda
@@ -161,27 +162,33 @@ def test_select(kernels, kind, transposable, by_sign, shape, dtype):
     wanted = greedy_mask(
         weight.float() if by_sign else weight.float().abs(), transposable=transposable
     )
-    pruned, mask, copy = (
-        weight.clone(),
-        torch.empty(shape, dtype=torch.bool),
-        torch.empty_like(weight),
-    )
-    kernels.select(pruned, transposable, by_sign, mask=mask, pruned=pruned, copy=copy)
+    pruned, mask = weight.clone(), torch.empty(shape, dtype=torch.bool)
+    kernels.select(pruned, transposable, by_sign, mask=mask, pruned=pruned)
     assert torch.equal(mask, wanted)
     torch.testing.assert_close(
-        [pruned, copy], [torch.where(wanted, weight, 0), weight], rtol=0, atol=0, equal_nan=True
+        pruned, torch.where(wanted, weight, 0), rtol=0, atol=0, equal_nan=True
     )
 
 
-@pytest.mark.parametrize("dtype", [F32, B16, F16], ids=str)
-@pytest.mark.parametrize("size", [8, 2048, 2056])
-def test_restore(kernels, dtype, size):
-    weight, latent, grad = (integers(size, most=2).to(dtype) for _ in range(3))
-    mask = torch.rand(size) < 0.5
-    restored = torch.where(~mask & (weight == 0), latent, weight)
-    decayed, alone = grad + 0.25 * restored * ~mask, weight.clone()
-    kernels.restore(alone, latent, mask, None, 0.25)
-    kernels.restore(weight, latent, mask, grad, 0.25)
-    assert torch.equal(
-        torch.stack([alone, weight, grad]), torch.stack([restored, restored, decayed])
-    )
+@pytest.mark.parametrize("transposable", [False, True])
+def test_a_held_weight_that_lies_by_columns_is_packed_without_a_copy(
+    kernels, transposable, monkeypatch
+):
+    weight = torch.randn(136, 263)
+    weight = torch.where(greedy_mask(weight.abs(), transposable=transposable), weight, 0)
+    by_columns, sources, call = weight.T.contiguous().T, [], kernels._call
+    pack = pack_both if transposable else lambda kernels, *rest: [kernels.pack(*rest)]
+    wanted = pack(kernels, weight, cuda.NON_ZEROS, B16)
+    monkeypatch.setattr(kernels, "_call", lambda *a: sources.append(a[1].data_ptr()) or call(*a))
+    assert all(map(torch.equal, pack(kernels, by_columns, cuda.NON_ZEROS, B16), wanted))
+    assert sources == [by_columns.data_ptr()]
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "ties", "zeros"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), list(zip(SHAPES, [B16, F16] * 3, strict=True)), ids=str
+)
+def test_the_packed_estimate_is_plain_torchs_transposed(kernels, kind, shape, dtype):
+    dy, seed = WEIGHTS[kind](*shape).to(dtype), torch.randint(-(2**62), 2**62, ())
+    wanted = in_blocks(estimate_rows(dy, hashed_draws(dy, seed, 11))).T.contiguous()
+    assert_packed(kernels, kernels.pack_estimate(dy, seed, 11), wanted, wanted != 0)

@@ -8,6 +8,7 @@ import workbench as wb
 from tests.cuda.parity import assert_exact, expected, make_layer, outputs
 from tests.oracles import integers
 from workbench.backends.cuda import choice
+from workbench.backends.mvue import draws_for, estimate_rows
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
 from workbench.training.hardware import GpuHardware
 
@@ -44,6 +45,28 @@ def test_a_graph_replays_on_new_values(site, cls):
     replay()
     assert_exact(results, expected(layer, x, dy))
     assert len(site.products) == 8
+
+
+def test_a_graph_draws_anew_for_mvue_at_each_replay(site):
+    layer, x, dy = make_layer(site, None, SHAPE)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0)
+    method = wb.methods.STE(mvue=True)
+    sparsifier = wb.sparsify(layer, optimizer, method, "2:4t", backend=site.backend)
+    dy, results = dy.clamp(-1, 1), []
+
+    def work():
+        results[:] = [t.detach() for t in outputs(layer, x, dy)]
+
+    replay, seen = site.gpu.captured(work), []
+    for steps_first in (False, False, True):
+        if steps_first:
+            optimizer.step()
+        seed = sparsifier._layers["weight"].backward.seed + 1
+        replay()
+        estimate = estimate_rows(dy, draws_for(dy, seed))
+        assert torch.equal(results[2].float(), estimate.float().T @ x.detach().float())
+        assert not any(torch.equal(results[2], earlier) for earlier in seen)
+        seen.append(results[2].clone())
 
 
 def test_prefetched_batches_arrive_whole_behind_slow_work(site):

@@ -18,6 +18,7 @@ from workbench.native import cuda, parity_build, toolkit
 
 pytestmark = pytest.mark.cuda
 SPARSE_INSTRUCTIONS = {"sm_80": r"HMMA\.SP\.16832\.F32", "sm_90a": r"HGMMA\.SP\.64x\d+x32\.F32"}
+SHAPES = {"sm_80": 4, "sm_90a": 5}
 
 
 @pytest.fixture(scope="module", params=SPARSE_INSTRUCTIONS)
@@ -33,7 +34,7 @@ def dump(library, option):
 
 def test_no_kernel_spills(built):
     usage = re.findall(r"REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump(built[1], "-res-usage"))
-    assert len(usage) == 6 + 12 + 9 + 3 + 4 + 2  # GEMMs, pack, select, restore, repair, MVUE
+    assert len(usage) == 2 * SHAPES[built[0]] + 12 + 9 + 4 + 4  # pack, select, repair, MVUE
     assert set(usage) == {("0", "0")}
 
 
@@ -45,12 +46,13 @@ def test_the_machine_code(built):
     functions = sass.split("Function : ")[1:]
     gemms = [code for code in functions if code.startswith("_ZN7cutlass")]
     assert all(re.search(SPARSE_INSTRUCTIONS[arch], code) for code in gemms)
-    assert sorted(".F32.BF16" in code for code in gemms) == [False] * 3 + [True] * 3
+    assert sorted(".F32.BF16" in code for code in gemms) == sorted([False, True] * SHAPES[arch])
+    assert arch != "sm_90a" or sum("HGMMA.SP.64x256x32" in code for code in gemms) == 2
     packs = [code for code in functions if "barrier_kernel" in code.split()[0]]
-    assert len(packs) == 12
+    assert len(packs) == 12 + 2
     for code in packs:  # the one narrow access is the block's flag, for W and for W^T
         narrow = re.findall(r"\b(?:LDG|STG)\.E(?![.\w]*\.(?:64|128))[.\w]*", code)
-        assert narrow == ["STG.E.U8"] * 2
+        assert narrow == ["STG.E.U8"] * (1 if "PackEstimate" in code.split()[0] else 2)
 
 
 def test_the_library_stands_alone(built):
@@ -89,6 +91,10 @@ def test_cutlass_can_implement_every_product_of_the_benchmark(arch, dtype):
                 packed = torch.empty(cuda.packed_bytes(*shape), dtype=torch.uint8)
                 x, bias = weight.new_empty(tokens, shape[1]), weight.new_empty(shape[0])
                 assert backend.product(x, packed, weight, bias).shape == (tokens, shape[0])
+        for rows, columns in weights:
+            packed = torch.empty(cuda.packed_bytes(rows, SIZES.tokens), dtype=torch.uint8)
+            x = torch.empty(SIZES.tokens, columns, dtype=dtype)
+            assert kernels.gradient(packed, rows, x).shape == (rows, columns)
     finally:
         switch(0)
 

@@ -1,7 +1,7 @@
 """kernels/cuda/api.h, on tensors. Callers pass non-empty tensors of matching shapes."""
 
 import ctypes
-from ctypes import c_char_p, c_float, c_int, c_int64, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
@@ -19,11 +19,12 @@ _P, _N, _I = c_void_p, c_int64, c_int
 # Each also takes the device and the stream.
 _SIGNATURES: dict[str, list[type]] = {
     "wb_pack": [_P, _I, _N, _N, _N, _I, _I, _P, _P],
-    "wb_select": [_P, _I, _N, _N, _N, _I, _I, _P, _P, _P],
-    "wb_restore": [_P, _P, _P, _P, c_float, _I, _N],
+    "wb_select": [_P, _I, _N, _N, _N, _I, _I, _P, _P],
     "wb_mvue": [_P, _P, _P, _I, _N, _N],
+    "wb_pack_estimate": [_P, _I, _N, _N, _N, _P, _N, _P],
     "wb_tiles": [_P],
     "wb_gemm": [_I, _I, _P, _N, _N, _P, _N, _N, _P, _P],
+    "wb_gradient": [_I, _P, _N, _P, _N, _N, _N, _P],
     "wb_repair": [_I, _P, _P, _I, _N, _N, _N, _N, _P, _N, _N, _P, _P],
 }
 
@@ -84,7 +85,8 @@ class CudaKernels:
             function = getattr(self._library, name)
             function.restype, function.argtypes = c_char_p, [*arguments, c_int, c_void_p]
         self.path, self.gpu = library, gpu
-        self.token_unit = 1 if gpu.capability >= (9, 0) else VECTOR
+        hopper = gpu.capability >= (9, 0)
+        self.token_unit, self.gradient_token_unit = (1, 1) if hopper else (VECTOR, BLOCK)
 
     def _call(self, name: str, *arguments: Tensor | float | None) -> None:
         plain = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
@@ -103,11 +105,15 @@ class CudaKernels:
         self, weight: Tensor, rule: int, dtype: torch.dtype, transposed: Tensor | None = None
     ) -> Tensor:
         """Returns the packed weight, and writes its transpose to `transposed` if that is given."""
+        packed = weight.new_empty(packed_bytes(*weight.shape), dtype=torch.uint8)
+        outputs: tuple[Tensor | None, Tensor | None] = packed, transposed
+        if rule == NON_ZEROS and weight.stride(0) == 1 != weight.stride(1):
+            # It is read as it lies. The other rules would then break their ties another way.
+            weight, outputs = weight.T, (transposed, packed)
         rows, columns = weight.shape
         weight = padded(weight, 1, VECTOR, gaps=True)
-        packed = weight.new_empty(packed_bytes(rows, columns), dtype=torch.uint8)
         source = weight, _TYPES[weight.dtype], rows, columns, weight.stride(0)
-        self._call("wb_pack", *source, rule, _TYPES[dtype], packed, transposed)
+        self._call("wb_pack", *source, rule, _TYPES[dtype], *outputs)
         return packed
 
     def select(
@@ -118,12 +124,11 @@ class CudaKernels:
         *,
         mask: Tensor | None = None,
         pruned: Tensor | None = None,
-        copy: Tensor | None = None,
     ) -> None:
         """Any strides. An output that the kernel cannot write directly goes by way of a copy."""
         rows, columns = weight.shape
         source = padded(weight, 1, VECTOR)
-        outputs = mask, pruned, copy
+        outputs = mask, pruned
         drafts = [None if out is None else padded(out, 1, VECTOR) for out in outputs]
         shape = _TYPES[weight.dtype], rows, columns, source.shape[1]
         self._call("wb_select", source, *shape, transposable, by_sign, *drafts)
@@ -131,19 +136,29 @@ class CudaKernels:
             if out is not None and draft is not None and draft is not out:
                 out.copy_(draft[:, :columns])
 
-    def restore(
-        self, weight: Tensor, latent: Tensor, mask: Tensor, grad: Tensor | None, decay: float
-    ) -> None:
-        """All contiguous and aligned, with a multiple of VECTOR entries."""
-        size = _TYPES[weight.dtype], weight.numel()
-        self._call("wb_restore", weight, latent, mask, grad, decay, *size)
-
     def mvue(self, dy: Tensor, draws: Tensor) -> Tensor:
         """dy: (tokens, features), with any strides. `draws` has a row for every 4 tokens."""
         source, draws = padded(dy, 4, VECTOR), padded(draws, 1, VECTOR)
         estimate = torch.empty_like(source)
         self._call("wb_mvue", source, draws, estimate, _TYPES[dy.dtype], *draws.shape)
         return cropped(estimate, *dy.shape)
+
+    def pack_estimate(self, dy: Tensor, seed: Tensor, first_feature: int = 0) -> Tensor:
+        """The transpose of MVUE's estimate of dy, packed. `seed` is an int64 on dy's device."""
+        tokens, features = dy.shape
+        dy = padded(dy, 1, VECTOR, gaps=True)
+        packed = dy.new_empty(packed_bytes(features, tokens), dtype=torch.uint8)
+        source = dy, _TYPES[dy.dtype], tokens, features, dy.stride(0)
+        self._call("wb_pack_estimate", *source, seed, first_feature, packed)
+        return packed
+
+    def gradient(self, packed: Tensor, rows: int, x: Tensor) -> Tensor:
+        """The product of a packed (rows, tokens) matrix and x: (tokens, features)."""
+        ready = padded(x, self.gradient_token_unit, VECTOR, gaps=True)
+        y = x.new_empty(round_up(rows, BLOCK), ready.shape[1])
+        dense = ready, *ready.shape, ready.stride(0)
+        self._call("wb_gradient", _TYPES[x.dtype], packed, len(y), *dense, y)
+        return cropped(y, rows, x.shape[1])
 
     # Below, x, bias and y are already padded. x: (tokens, columns); y: (tokens, rows).
 

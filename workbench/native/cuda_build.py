@@ -1,11 +1,15 @@
 """Compiles the CUDA kernels for one architecture. It needs no GPU."""
 
+import os
+import re
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+import torch
+
 from workbench import _paths
 from workbench._errors import BackendError, require_choice, say
-from workbench.native import cache, toolkit
+from workbench.native import cache, memory, toolkit
 from workbench.native.build import find_compiler
 
 ARCHITECTURES = {
@@ -16,6 +20,11 @@ ARCHITECTURES = {
     (9, 0): "sm_90a",
 }
 _ADVICE = f"The kernels need CUDA 12.9 or 13, and a g++ that it supports. {toolkit.INSTALL}"
+_PART = "gemm_part.cu"
+# For sm_90a and for the rest: the shapes in gemm.h, and what compiling a part takes at most.
+_HOPPER_PARTS, _OTHER_PARTS = (5, 10 * 2**30), (4, 3 * 2**30)
+# ptxas says with these, and still succeeds, that it has serialised wgmma or ignored setmaxnreg.
+_LOST_SPEED = re.compile(r"^ptxas .*(?:\(C75\d\d\)|wgmma|setmaxnreg).*", re.MULTILINE)
 
 
 def architecture(capability: tuple[int, int]) -> str:
@@ -35,7 +44,9 @@ def nvcc_command(arch: str) -> list[str]:
         str(nvcc),
         *("-ccbin", _host_compiler()),
         *("-std=c++17", "-O3", "--expt-relaxed-constexpr"),
-        "-DNDEBUG",  # with assertions in it, ptxas runs the wgmma instructions one at a time
+        # With assertions, ptxas runs the wgmma instructions one at a time. tensor_maps.h stands in
+        # for the one that matters.
+        "-DNDEBUG",
         f"-gencode=arch=compute_{number},code={arch}",
         f"-DWB_ARCH={number.rstrip('a')}",
         "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing",
@@ -62,19 +73,42 @@ def build(arch: str) -> Path:
     )
 
 
+def small_sources(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.cu") if path.name != _PART)
+
+
+def count_parts(arch: str, cores: int, free_bytes: int) -> int:
+    """How many compilers share the GEMMs. One core is left to the small sources."""
+    shapes, each = _HOPPER_PARTS if arch == "sm_90a" else _OTHER_PARTS
+    return max(1, min(shapes, cores - 1, free_bytes // each))
+
+
+def compile_object(command: list[str], source: Path, target: Path) -> None:
+    said = cache.run_compiler([*command, "-c", str(source), "-o", str(target)], _ADVICE)
+    if found := _LOST_SPEED.search(said):
+        raise BackendError(
+            f"{source.name} compiled to code that would be slow: {found[0][:300]}\n{_ADVICE}"
+        )
+
+
 def _compile(command: list[str], sources: Path, arch: str, library: Path) -> None:
-    say(f"compiling the CUDA kernels for {arch} (once, about {3 if arch == 'sm_90a' else 1} min)")
-    objects = {path: library.with_name(f"{path.stem}.o") for path in sorted(sources.glob("*.cu"))}
-    with ThreadPoolExecutor(len(objects)) as pool:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    parts = count_parts(arch, cores, memory.free_bytes(torch.device("cpu")))
+    say(f"compiling the CUDA kernels for {arch} (once, about {4 if arch == 'sm_90a' else 1} min)")
+    # The slow ones start first.
+    units = {
+        f"GEMMs {part + 1}": (sources / _PART, [f"-DWB_PART={part}", f"-DWB_PARTS={parts}"])
+        for part in range(parts)
+    } | {path.name: (path, []) for path in small_sources(sources)}
+    objects = [library.with_name(f"{index}.o") for index in range(len(units))]
+    with ThreadPoolExecutor(cores) as pool:
         jobs = {
-            pool.submit(
-                cache.run_compiler, [*command, "-c", str(path), "-o", str(out)], _ADVICE
-            ): path
-            for path, out in objects.items()
+            pool.submit(compile_object, [*command, *flags], source, target): name
+            for (name, (source, flags)), target in zip(units.items(), objects, strict=True)
         }
         for done, job in enumerate(as_completed(jobs), 1):
             job.result()
-            say(f"compiled {jobs[job].name}, {done} of {len(jobs)}")
+            say(f"compiled {jobs[job]}, {done} of {len(jobs)}")
     # The runtime is linked in and hidden, so that it cannot clash with torch's.
     link = ["-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL"]
-    cache.run_compiler([*command, *link, *map(str, objects.values()), "-o", str(library)], _ADVICE)
+    cache.run_compiler([*command, *link, *map(str, objects), "-o", str(library)], _ADVICE)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from workbench._errors import InputError
 from workbench.backends import rules
-from workbench.backends.cuda import choice
+from workbench.backends.cuda import choice, reuse
 from workbench.backends.cuda.products import Products, Stock, new_kept
 from workbench.nn._modes import is_traced
 from workbench.nn._prune import prune_straight_through
@@ -35,8 +35,21 @@ def _choose(x: Tensor, weight: Tensor, rule: str, backend: str, training: bool) 
 def _forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, backend: str, training: bool
 ) -> tuple[Tensor, Tensor]:
+    return _forward_into(
+        _new_kept(weight, rule, training), x, weight, bias, rule, backend, training
+    )
+
+
+def _forward_into(
+    kept: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rule: str,
+    backend: str,
+    training: bool,
+) -> tuple[Tensor, Tensor]:
     _require_fit(x, weight, bias, weight.shape[-1])
-    kept = _new_kept(weight, rule, training)
     products = _choose(x, weight, rule, backend, training)
     return products.forward(x, weight, bias, rule, kept if training else None), kept
 
@@ -84,7 +97,10 @@ def _gradients(ctx: Any, dy: Tensor, product: Callable[..., Tensor]) -> tuple[Te
 class _EagerLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _forward(*inputs)
+        _, weight, _, rule, _, training = inputs
+        gpu = choice.for_device(weight.device).gpu
+        at_hand = rule not in rules.PRUNING and reuse.covers(gpu, weight)  # W^T, for the backward
+        output = _forward_into(_new_kept(weight, rule, training and not at_hand), *inputs)
         _save(ctx, inputs, output)
         return output[0]
 

@@ -10,6 +10,7 @@ from torch._prims_common import suggest_memory_format
 
 from workbench.backends.convolver import Convolver, Fixed, bias_gradient
 from workbench.backends.cpu_convolver import CpuConvolver
+from workbench.backends.cuda.lowered import Lowered
 from workbench.backends.mvue import draws_for
 from workbench.native.problem import Problem
 from workbench.nn import _plan, _sliced
@@ -66,6 +67,9 @@ class Job:
     def weight_gradient(self, dy: Tensor, x: Tensor, weight: Tensor, rule: Backward) -> Tensor:
         p, form = self.problem, memory_format(weight)
         with without_autocast(x.device):
+            whole = self.is_direct and not self.spec.transposed
+            if rule.seed is not None and whole and isinstance(self.convolver, Lowered):
+                return _laid_out(self.convolver.drawn_gradient(p, dy, x, rule.seed), form)
             dy = seen_by_weight(dy, rule, self.convolver)
             dy, x = (x, dy) if self.spec.transposed else (dy, x)
             if not self.is_direct:

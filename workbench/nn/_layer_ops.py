@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from workbench import backends
 from workbench._errors import InputError
 from workbench.backends.convolver import STOCK, bias_gradient
+from workbench.backends.cuda.tensor_cores import ELEMENTS
 from workbench.nn._job import Backward, Job, empty, memory_format, seen_by_input, seen_by_weight
 from workbench.nn._link import Link
 from workbench.nn._modes import autocast, computed_in, is_traced
@@ -33,11 +34,16 @@ def product(
     frozen, and may stay packed."""
     recording = torch.is_grad_enabled()
     wanted = recording and x.requires_grad, recording and weight.requires_grad
+    on_gpu = weight.dtype != x.dtype and backends.on_tensor_cores(spec.backend, weight.device)
+    # Packing rounds an fp32 weight, and must see the parameter itself to know it again.
+    wide = on_gpu and weight.dtype == torch.float32 and not (spec.slices or once)
     if is_traced(x, weight):
-        return _forward_op(x, autocast(weight), bias, *rule, *wanted, *spec.flat())
+        return _forward_op(
+            x, weight if wide else autocast(weight), bias, *rule, *wanted, *spec.flat()
+        )
     trains = any(wanted) or (recording and bias is not None and bias.requires_grad)
     call = Call(*wanted, rule.kept is not None, rule.seed is not None, once and not trains)
-    if weight.dtype != x.dtype and backends.on_tensor_cores(spec.backend, weight.device):
+    if on_gpu and not wide:
         weight = autocast(weight)  # elsewhere, the job may spare this copy
     job = link.prepare(x, weight, spec, call, rule)
     if job.convolver is STOCK and job.is_direct and rule.mask is rule.seed is None:
@@ -48,15 +54,17 @@ def product(
     return _Eager.apply(x, weight, bias, rule, job, link) if trains else job.output(x, weight, bias)
 
 
-def fit(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> bool:
-    """Whether stock torch would take these, and none of them is empty."""
+def fit(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec, wide: bool = False) -> bool:
+    """Whether stock torch would take these, and none is empty. A `wide` weight is not cast yet."""
     if not isinstance(x, Tensor):
         return False
     axes = weight.ndim - 2
     for t in (x, weight, bias):
         if t is not None and (t.is_nested or t.layout != torch.strided or t.numel() == 0):
             return False
-        if t is not None and (computed_in(t) != computed_in(x) or t.device != x.device):
+        if t is not None and t.device != x.device:
+            return False
+        if t is not None and computed_in(t) != computed_in(x) and not (wide and t is weight):
             return False
     geometry = spec.stride, spec.dilation, spec.before, spec.after, spec.output_padding
     if x.ndim != weight.ndim or any(len(values) != axes for values in geometry):
@@ -106,7 +114,7 @@ def _gradients(
     if not torch.is_grad_enabled():
         both = _backward_op(dy, x, weight, *rule, *wanted, *spec.flat())
         return [gradient if wants else None for gradient, wants in zip(both, wanted, strict=True)]
-    x, weight = x.view_as(x), weight.view_as(weight)  # so that no hook of theirs fires here
+    x, weight = x.view_as(x), weight.view_as(weight).to(x.dtype)  # so that their hooks stay quiet
     results: list[Tensor | None] = [None, None]
     if wanted[0]:
         y = stock(x, seen_by_input(weight, rule), None, spec)
@@ -160,27 +168,32 @@ def _split(rest: tuple[Any, ...]) -> tuple[Backward, tuple[bool, bool], Spec]:
 def _checked_job(x: Tensor, weight: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Job:
     """A traced program may be run on other tensors than it was made for."""
     rule, wanted, spec = _split(rest)
-    fits = all(t is None or t.dtype == x.dtype for t in (weight, bias)) and all(
+    wide = weight.dtype == torch.float32 and x.dtype in ELEMENTS and not spec.slices
+    wide = wide and backends.on_tensor_cores(spec.backend, weight.device)
+    fits = (wide or weight.dtype == x.dtype) and (bias is None or bias.dtype == x.dtype)
+    fits = fits and all(
         t is None or (t.shape, t.dtype, t.device) == (weight.shape, torch.bool, x.device)
         for t in rule[:2]
     )
-    if not (fits and fit(x, weight, bias, spec)):
+    if not (fits and fit(x, weight, bias, spec, wide)):
         raise InputError("layer_product needs matching shapes, dtypes and devices.")
     call = Call(*wanted, rule.kept is not None, rule.seed is not None)
     return prepare(x, weight, spec, call, rule, {})
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    return _checked_job(x, weight, bias, rest).output(x, weight, bias)
+    job = _checked_job(x, weight, bias, rest)
+    return job.output(x, job.taken(weight, x), bias)
 
 
 def _backward(dy: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     job, (rule, wanted, spec) = _checked_job(x, weight, None, rest), _split(rest)
     if (dy.shape, dy.dtype, dy.device) != (_shapes(x, weight, spec)[1], x.dtype, x.device):
         raise InputError("layer_gradients needs matching shapes, dtypes and devices.")
+    taken = job.taken(weight, x)
     return (
-        job.input_gradient(dy, x, weight, rule) if wanted[0] else x.new_empty(0),
-        job.weight_gradient(dy, x, weight, rule) if wanted[1] else x.new_empty(0),
+        job.input_gradient(dy, x, taken, rule) if wanted[0] else x.new_empty(0),
+        job.weight_gradient(dy, x, taken, rule).to(weight.dtype) if wanted[1] else x.new_empty(0),
     )
 
 
@@ -192,7 +205,7 @@ def _fake_backward(dy: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[T
     of_input, of_weight = _split(rest)[1]
     return (
         empty(x.shape, x, memory_format(x, weight)) if of_input else x.new_empty(0),
-        empty(weight.shape, x, memory_format(weight)) if of_weight else x.new_empty(0),
+        empty(weight.shape, weight, memory_format(weight)) if of_weight else x.new_empty(0),
     )
 
 

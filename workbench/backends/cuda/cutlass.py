@@ -1,13 +1,14 @@
 """Our prune-and-pack kernel, and CUTLASS's sparse GEMMs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from workbench.backends import rules
-from workbench.backends.cuda import cutlass_checks
+from workbench.backends.cuda import checks, reuse
+from workbench.backends.cuda.products import Product, new_kept
 from workbench.backends.cuda.tensor_cores import TensorCoreBackend
 from workbench.backends.cuda.tuning import TileTuner
 from workbench.native import cuda, cuda_build
@@ -40,25 +41,53 @@ class CutlassBackend(TensorCoreBackend):
         forced = [type(self)(self.kernels, [tile]) for tile in self.kernels.tiles()]
         for backend in forced:
             backend.self_test()
-        cutlass_checks.check_all(forced[0])
+        checks.check_cutlass(forced[0])
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, kept: Tensor | None
     ) -> Tensor:
-        transposed = None if rule == rules.HELD else kept
-        packed = self.kernels.pack(weight, _PACKING.get(rule, cuda.NON_ZEROS), x.dtype, transposed)
+        wanted = kept if kept is not None and kept.numel() else None
+        if rule in rules.PRUNING or not reuse.covers(self.gpu, weight):
+            packed = self.kernels.pack(weight, _PACKING.get(rule, cuda.NON_ZEROS), x.dtype, wanted)
+        else:
+            packed, transposed = self._reused(weight, rule, x.dtype)
+            if wanted is not None:  # a compiled graph owns it, and may put it to other uses later
+                wanted.copy_(transposed)
         return self.product(x, packed, weight, bias, self._check(weight, rule))
 
     def input_gradient(self, dy: Tensor, weight: Tensor, rule: str, kept: Tensor) -> Tensor:
         if rule == rules.HELD:  # the transpose is not 2:4
             return self.stock.input_gradient(dy, weight, rule, kept)
+        if not kept.numel():
+            kept = self._reused(weight, rule, dy.dtype)[1]
         return self.product(dy, kept, weight.T, None, self._check(weight, rule))
 
-    def packed_once(self, weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
-        packed = self.kernels.pack(weight, cuda.NON_ZEROS, weight.dtype)
-        if cuda.overfull_flags(packed, *weight.shape).any():
-            return lambda x, bias: self.stock.forward(x, weight, bias, rules.HELD, None)
-        return lambda x, bias: self.product(x, packed, weight, bias)
+    def _reused(self, weight: Tensor, rule: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """W and W^T, packed under a held mask."""
+
+        def pack() -> tuple[Tensor, Tensor]:
+            transposed = new_kept(weight, rule)
+            wanted = None if rule == rules.HELD else transposed
+            return self.kernels.pack(weight, cuda.NON_ZEROS, dtype, wanted), transposed
+
+        return reuse.once(self.gpu, weight, (self.name, rule, dtype), pack)
+
+    def packed_once(self, weight: Tensor) -> Product:
+        return self.prepared(weight, weight.dtype, trusted=False, training=False)
+
+    def prepared(
+        self, matrix: Tensor, dtype: torch.dtype, trusted: bool, training: bool
+    ) -> Product:
+        packed = self.kernels.pack(matrix, cuda.NON_ZEROS, dtype)
+        if trusted or self.gpu.capturing():
+            return lambda x, bias: self.product(x, packed, matrix, bias, "on the device")
+        if cuda.overfull_flags(packed, *matrix.shape).any():
+            return lambda x, bias: self.stock.forward(x, matrix, bias, rules.HELD, None)
+        return lambda x, bias: self.product(x, packed, matrix, bias)
+
+    def drawn_gradient(self, dy: Tensor, x: Tensor, seed: Tensor, first_feature: int) -> Tensor:
+        packed = self.kernels.pack_estimate(dy, seed.to(dy.device, torch.int64), first_feature)
+        return self.kernels.gradient(packed, dy.shape[1], x)
 
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return self.kernels.mvue(dy, draws)
@@ -85,19 +114,19 @@ class CutlassBackend(TensorCoreBackend):
         return cuda.cropped(y, tokens, rows)
 
     def choose(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
-        if not self._selects(weight, pattern, by_sign):
+        if not self._has_rule_for(weight, pattern, by_sign):
             return super().choose(weight, pattern, by_sign)
         mask = weight.new_empty(weight.shape, dtype=torch.bool)
         self.kernels.select(weight, pattern == rules.PRUNED_TO, by_sign, mask=mask)
         return mask
 
     def pruned(self, weight: Tensor, pattern: Pattern, by_sign: bool = False) -> Tensor:
-        if not self._selects(weight, pattern, by_sign):
+        if not self._has_rule_for(weight, pattern, by_sign):
             return super().pruned(weight, pattern, by_sign)
         pruned = weight.new_empty(weight.shape)
         self.kernels.select(weight, pattern == rules.PRUNED_TO, by_sign, pruned=pruned)
         return pruned
 
-    def _selects(self, weight: Tensor, pattern: Pattern, by_sign: bool) -> bool:
+    def _has_rule_for(self, weight: Tensor, pattern: Pattern, by_sign: bool) -> bool:
         known = pattern == rules.PRUNED_TO or (pattern == NM(2, 4) and not by_sign)
         return known and weight.ndim == 2 and weight.numel() > 0 and not self.objection(weight)

@@ -7,7 +7,7 @@ The unfolded input has its channels last, padded to a multiple of 4, so that a 2
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,12 +15,11 @@ from torch.nn.functional import pad
 
 from workbench.backends import rules
 from workbench.backends.convolver import Convolver, Fixed, Layout
-from workbench.backends.cuda.products import new_kept
+from workbench.backends.cuda import reuse
+from workbench.backends.cuda.products import Operands, Product
 from workbench.backends.cuda.tensor_cores import TensorCoreBackend
 from workbench.native.cuda import BLOCK, round_up
 from workbench.native.problem import Problem
-
-_Product = Callable[[Tensor, Tensor | None], Tensor]  # by one matrix, of its input and a bias
 
 
 class Lowered(Convolver):
@@ -28,28 +27,30 @@ class Lowered(Convolver):
 
     takes_fp32 = False
     serves_again = False
+    casts_weight = True  # as it packs
 
     def __init__(
         self, backend: TensorCoreBackend, rule: str, transposed: bool, trusted: bool, training: bool
     ) -> None:
         self.name, self._backend = backend.name, backend
+        self._operands = cast(Operands, backend)
         self._trusted, self._training = trusted, training
         both_ways = rule == rules.HELD_BOTH_WAYS
         self._forward, self._back = both_ways or not transposed, both_ways or transposed
 
     def forward(self, p: Problem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._forward:
-            return super().forward(p, x, weight, bias)
-        return _forward(p, x, [self._by(_matrix(w)) for w in weight.chunk(p.groups)], bias)
+            return super().forward(p, x, weight.to(x.dtype), bias)
+        return _forward(p, x, self._by(weight, p.groups, x.dtype, back=False), bias)
 
     def back(self, p: Problem, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._back:
-            return super().back(p, dy, weight, bias)
-        return _back(p, dy, [self._by(_matrix(w).T) for w in weight.chunk(p.groups)], bias)
+            return super().back(p, dy, weight.to(dy.dtype), bias)
+        return _back(p, dy, self._by(weight, p.groups, dy.dtype, back=True), bias)
 
     def fixed(self, weight: Tensor, back: bool) -> Fixed:
         @functools.cache
-        def packed(groups: int) -> list[_Product]:
+        def packed(groups: int) -> list[Product]:
             matrices = map(_matrix, weight.chunk(groups))
             return [self._backend.packed_once((m.T if back else m).contiguous()) for m in matrices]
 
@@ -58,19 +59,24 @@ class Lowered(Convolver):
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return self._backend.estimate(dy, draws)
 
-    def estimated_gradient(self, p: Problem, dy: Tensor, x: Tensor) -> Tensor:
-        """The estimate's transpose is 2:4, and takes the weight's place."""
-        groups = zip(_by_token(p, dy), x.chunk(p.groups, 1), strict=True)
-        parts = [self._by(own.T, True)(_unfolded(p, images).T, None) for own, images in groups]
-        by_tap = _joined(parts).T.unflatten(1, (*p.kernel, -1))
+    def drawn_gradient(self, p: Problem, dy: Tensor, x: Tensor, seed: Tensor) -> Tensor:
+        """MVUE's weight gradient. The estimate's transpose is 2:4, and takes the weight's place."""
+        groups = enumerate(zip(_by_token(p, dy), x.chunk(p.groups, 1), strict=True))
+        parts = [
+            self._operands.drawn_gradient(own, _unfolded(p, images), seed, group * p.outputs)
+            for group, (own, images) in groups
+        ]
+        by_tap = _joined(parts, 0).unflatten(1, (*p.kernel, -1))
         return by_tap[..., : p.inputs].movedim(-1, 1)
 
-    def _by(self, matrix: Tensor, certain: bool = False) -> _Product:
-        matrix = matrix.clone(memory_format=torch.contiguous_format)
-        if self._trusted or certain:
-            self._backend.vouch(matrix)
-        kept = new_kept(matrix, rules.HELD) if self._training else None
-        return lambda rows, bias: self._backend.forward(rows, matrix, bias, rules.HELD, kept)
+    def _by(self, weight: Tensor, groups: int, dtype: torch.dtype, back: bool) -> list[Product]:
+        how = dtype, self._trusted, self._training
+
+        def prepare() -> list[Product]:
+            matrices = map(_matrix, weight.chunk(groups))
+            return [self._operands.prepared(m.T if back else m, *how) for m in matrices]
+
+        return reuse.once(self._backend.gpu, weight, (self.name, groups, back, *how), prepare)
 
     def scratch(self, p: Problem, layout: Layout) -> int:
         columns = round_up(math.prod(p.kernel) * round_up(p.inputs, 4), BLOCK)
@@ -81,14 +87,14 @@ class Lowered(Convolver):
         return max(own, super().scratch(p, layout))
 
 
-def _forward(p: Problem, x: Tensor, products: list[_Product], bias: Tensor | None) -> Tensor:
+def _forward(p: Problem, x: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
     biases = [None] * p.groups if bias is None else bias.chunk(p.groups)
     groups = zip(products, x.chunk(p.groups, 1), biases, strict=True)
     parts = [product(_unfolded(p, own), shift) for product, own, shift in groups]
     return _joined(parts).view(p.batch, *p.output_size, -1).movedim(-1, 1)
 
 
-def _back(p: Problem, dy: Tensor, products: list[_Product], bias: Tensor | None) -> Tensor:
+def _back(p: Problem, dy: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
     groups = zip(products, _by_token(p, dy), strict=True)
     dx = _joined([_folded(p, product(own, None)) for product, own in groups])
     return (dx if bias is None else dx + bias).to(dy.dtype).movedim(-1, 1)
@@ -98,12 +104,13 @@ def _by_token(p: Problem, dy: Tensor) -> tuple[Tensor, ...]:
     return dy.movedim(1, -1).flatten(0, -2).chunk(p.groups, 1)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+def _joined(parts: list[Tensor], axis: int = -1) -> Tensor:
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def _matrix(weight: Tensor) -> Tensor:
-    return pad(weight.movedim(1, -1), (0, -weight.shape[1] % 4)).flatten(1)
+    last, missing = weight.movedim(1, -1), -weight.shape[1] % 4
+    return (pad(last, (0, missing)) if missing else last).flatten(1)
 
 
 def _reach(p: Problem) -> list[int]:

@@ -1,5 +1,6 @@
 """A layer's two products that read the weight, as every GPU back end offers them."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -9,12 +10,15 @@ from workbench.backends import rules
 from workbench.backends.masked import MaskedBackend
 from workbench.native.cuda import packed_bytes
 
+Product = Callable[[Tensor, Tensor | None], Tensor]  # by one matrix, of its input and a bias
+
 
 class Products(Protocol):
     """The weight is of x's dtype, or fp32. No tensor is empty.
 
     `kept` comes from `new_kept` in training, and is None otherwise. `forward` fills it with
-    whatever the same object's `input_gradient` needs.
+    whatever the same object's `input_gradient` needs. Under a held mask it may be empty, and
+    `input_gradient` then turns to the weight again.
     """
 
     name: str
@@ -24,6 +28,18 @@ class Products(Protocol):
     ) -> Tensor: ...
 
     def input_gradient(self, dy: Tensor, weight: Tensor, rule: str, kept: Tensor) -> Tensor: ...
+
+
+class Operands(Protocol):
+    """What a 2:4 back end offers beside `Products`, for any layer to be built on."""
+
+    def prepared(
+        self, matrix: Tensor, dtype: torch.dtype, trusted: bool, training: bool
+    ) -> Product:
+        """The product by a 2:4 matrix of any strides. Unless it is `trusted`, this may wait."""
+
+    def drawn_gradient(self, dy: Tensor, x: Tensor, seed: Tensor, first_feature: int) -> Tensor:
+        """dy^T x, of MVUE's estimate of dy. Its features are the layer's from `first_feature`."""
 
 
 def new_kept(weight: Tensor, rule: str) -> Tensor:

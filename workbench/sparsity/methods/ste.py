@@ -5,11 +5,10 @@ SR-STE adds decay * (pruned weights) to that gradient, which steadies the mask. 
 
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from workbench._errors import require_number, require_type
-from workbench.nn._backward import BackwardRule
+from workbench.nn._backward import BackwardRule, seed_counter
 from workbench.sparsity import scores
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.methods.method import Method
@@ -32,7 +31,7 @@ class WithMVUE(Method):
         if not self.mvue:
             return None
         seed = layer.context.seed_for(f"mvue {layer.name}", layer.step)
-        return BackwardRule(seed=torch.tensor(seed, device="cpu"))
+        return BackwardRule(seed=seed_counter(seed, layer.parameter.device, layer.backward))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
-"""The part of `cutlass`'s self-test that is for our own kernels, against plain torch on the CPU."""
+"""The self-tests of the kernels around the 2:4 products, against plain torch on the CPU."""
 
 import itertools
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,19 +10,20 @@ from torch import Tensor
 from workbench.backends import rules
 from workbench.backends.cuda.tensor_cores import ELEMENTS
 from workbench.backends.masked import MASKED
-from workbench.backends.mvue import estimate_rows
-from workbench.native import cuda
+from workbench.backends.mvue import estimate_rows, hashed_draws
+from workbench.native import cuda, machine
 from workbench.patterns import NM
 
 if TYPE_CHECKING:
+    from workbench.backends.cuda.cusparselt import CusparseltBackend
     from workbench.backends.cuda.cutlass import CutlassBackend
 
 _SHAPE = 134, 261  # ragged, and several blocks each way
 _SOURCES = [(source, dtype) for dtype in ELEMENTS for source in (dtype, torch.float32)]
 
 
-def check_all(backend: "CutlassBackend") -> None:
-    for check in (_select, _prune_and_pack, _held_mask, _repair, _estimate):
+def check_cutlass(backend: "CutlassBackend") -> None:
+    for check in (_select, _prune_and_pack, _held_mask, _repair, _estimate, check_drawn_gradient):
         check(backend)
 
 
@@ -73,6 +75,11 @@ def _held_mask(backend: "CutlassBackend") -> None:
     weight = _integers(*_SHAPE, 2)
     weight *= MASKED.choose(weight, rules.PRUNED_TO)  # which leaves -0.0 where it prunes a negative
     _both_products(backend, weight, cuda.NON_ZEROS, weight, False, "a held mask")
+    by_columns, x = weight.T.contiguous().T, _integers(19, weight.shape[1], 1)
+    for source, dtype in _SOURCES:
+        product = backend.prepared(by_columns.to(backend.gpu.device, source), dtype, True, True)
+        y = product(x.to(backend.gpu.device, dtype), None)
+        backend.require_equal(y, x @ weight.T, f"a weight by columns, {source} to {dtype}")
 
 
 def _repair(backend: "CutlassBackend") -> None:
@@ -87,3 +94,18 @@ def _estimate(backend: "CutlassBackend") -> None:
     for dtype in ELEMENTS:
         ours = backend.estimate(dy.to(backend.gpu.device, dtype), draws.to(backend.gpu.device))
         backend.require_equal(ours, estimate_rows(dy.to(dtype), draws), f"MVUE, {dtype}")
+
+
+def check_drawn_gradient(backend: "CutlassBackend | CusparseltBackend") -> None:
+    """The first size has more steps along the tokens than a pipeline has stages. The second has
+    over two tiles for each multiprocessor. Estimates of -1, 0 and 1 keep every sum exact."""
+    device, seed = backend.gpu.device, torch.tensor(2**32 + 5, device="cpu")
+    side = 256 * math.isqrt(machine.processors(device)) + 14
+    for tokens, rows, columns in ((773, *_SHAPE), (139, side, side + 248)):
+        dy, x = _integers(tokens, rows, 1), _integers(tokens + 1, columns, 1)[1:]
+        estimate = estimate_rows(dy, hashed_draws(dy, seed, 3))
+        expected = estimate.to(device).T @ x.to(device)  # which is exact in TF32 too
+        for dtype in ELEMENTS:
+            operands = dy.to(device, dtype), x.to(device, dtype), seed.to(device)
+            ours = backend.drawn_gradient(*operands, 3)
+            backend.require_equal(ours, expected.to(dtype), f"MVUE's weight gradient, {dtype}")
