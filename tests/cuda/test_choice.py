@@ -158,6 +158,31 @@ def test_a_race_that_does_not_fit_in_memory_leaves_the_layer_dense(pretend, monk
         assert torch.equal(layer(x), nn.functional.linear(x, layer.weight, layer.bias))
 
 
+SLICED = {"serialization": {"mode": "reducing_dim", "factor": 2}}
+
+
+@pytest.mark.filterwarnings("ignore:not using back end 'cutlass'")
+@pytest.mark.parametrize(
+    ("make", "shape", "options"),
+    [
+        (lambda: nn.Linear(38, 22), (9, 38), {"method": wb.methods.STE(mvue=True)}),
+        (lambda: nn.Linear(38, 22), (9, 38), {"method": "bi_mask", "pattern": "2:4"}),
+        (lambda: nn.Linear(38, 22), (9, 38), SLICED),
+        (lambda: nn.Conv2d(36, 34, 3, 2, 1, groups=2), (2, 36, 6, 5), {}),
+        (lambda: nn.Conv1d(18, 16, 3, padding=1, padding_mode="reflect"), (2, 18, 6), SLICED),
+        (lambda: nn.ConvTranspose1d(18, 16, 3, 2, 1, 1), (2, 18, 6), {}),
+    ],
+    ids=["MVUE", "a second mask", "slices", "groups", "padded slices", "transposed"],
+)
+def test_a_rival_that_is_right_is_not_dropped(pretend, make, shape, options):
+    pretend("sm_100").times, layer = lambda works: [2, 1], make()
+    optimizer = torch.optim.SGD(layer.parameters())
+    sparsifier = wb.sparsify(layer, optimizer, **{"pattern": "2:4t"} | options)
+    with torch.autocast("cpu", B16):
+        layer(torch.randn(shape, requires_grad=True))
+    assert placed(sparsifier)[0] == "cusparselt" and "2.00x" in placed(sparsifier)[1]
+
+
 class Operators(TorchDispatchMode):
     """The names of those that `work` calls, but for views."""
 
@@ -260,17 +285,17 @@ def test_auto_takes_the_fastest(pretend, times, winner):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("broken", ["last tile", "select", "restore"])
+@pytest.mark.parametrize("broken", ["last tile", "select", "repair"])
 def test_the_self_test_reaches_every_kernel_that_training_needs(pretend, monkeypatch, broken):
     pretend("sm_80")
     real = CudaKernels._call
 
     def call(self, name, *arguments):
         real(self, name, *arguments)
-        if (name, broken) == ("wb_gemm", "last tile") and arguments[0] == 2:
-            arguments[-1][5, 5] += 1
-        elif name == f"wb_{broken}":
-            arguments[0][5, 5] += 1
+        last_tile = name == "wb_gemm" and arguments[0] == self.tiles()[-1]
+        if name == f"wb_{broken}" or (last_tile and broken == "last tile"):
+            output = [a for a in arguments if isinstance(a, torch.Tensor)][-1]
+            output[5, 5] = not output[5, 5]
 
     monkeypatch.setattr(CudaKernels, "_call", call)
     with pytest.raises(wb.BackendError, match="failed its self-test"):
@@ -279,7 +304,7 @@ def test_the_self_test_reaches_every_kernel_that_training_needs(pretend, monkeyp
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("arch", "tiles"), [("sm_80", [0, 1, 2]), ("sm_86", [0, 2]), ("sm_90a", [0, 1, 2])]
+    ("arch", "tiles"), [("sm_80", [0, 1, 2]), ("sm_86", [0, 2]), ("sm_90a", [*range(7)])]
 )
 def test_only_tiles_that_fit_in_shared_memory_are_offered(arch, tiles):
     assert CudaKernels(host.library(arch), host.HostGpu(arch)).tiles() == tiles
