@@ -60,6 +60,8 @@ class AdamW(torch.optim.AdamW):
         return set(self.log.parent.glob("*.log")) - {self.log}
 """
 JOB = (*TINY, "backend=masked", "trainer.checkpoint_every=0")
+NO_TIME_OUTS = "+hydra.launcher.max_num_timeout=0"  # as on Slurm, by default
+LATE = "hydra.launcher.timeout_min=9"  # by submitit's own rule, it has timed out from the start
 EACH_STEP_ONCE = list("123456")
 
 
@@ -102,9 +104,18 @@ def test_joblib_goes_on_after_a_kill_and_checkpoints_at_ctrl_c():
 @pytest.mark.processes
 def test_submitit_requeues_a_preempted_job_and_waits_past_a_killed_one():
     with pytest.raises(wb.TrainingError, match=r"1 of .*\n  job 0 .*killed"):
-        sweep("killed,preempted", "hydra/launcher=submitit_local")
+        sweep("killed,preempted", "hydra/launcher=submitit_local", NO_TIME_OUTS, LATE)
     assert [wb.load_run(f"study/{job}").status for job in (0, 1)] == ["failed", "finished"]
     assert steps("preempted") == EACH_STEP_ONCE and same_as_an_undisturbed_run("study/1")
+
+
+@pytest.mark.processes
+def test_an_import_error_on_a_node_is_named(monkeypatch):
+    Path("node").mkdir()
+    Path("node/hydra.py").write_text("raise ImportError('not on this node')")
+    monkeypatch.setenv("PYTHONPATH", str(Path("node").absolute()))
+    with pytest.raises(wb.TrainingError, match="job 0: ImportError: not on this node: see"):
+        sweep("none", "hydra/launcher=submitit_local")
 
 
 @pytest.mark.processes

@@ -16,7 +16,8 @@ from workbench.training.config import (
 )
 from workbench.training.expansion import expand
 from workbench.training.launch import launch, resolve
-from workbench.training.sweep import asks_for_a_sweep, run_sweep
+from workbench.training.sweep import asks_for_a_sweep, run_sweep, with_hydra
+from workbench.training.sweep_search import run_search
 from workbench.training.yaml_files import read_as_saved
 
 # With these Hydra prints something and runs nothing.
@@ -44,8 +45,9 @@ def run_command(words: Sequence[str]) -> None:
             "option", flag, ["--multirun", "--config-dir", "--config-path", "--cfg", "--help"]
         )
     make_importable(request.code_folders)
-    if asks_for_a_sweep(request):
-        return run_sweep(request)
+    if asks_for_a_sweep(request, config := with_hydra(request)):
+        basic = config.hydra.sweeper._target_.endswith(".BasicSweeper")
+        return (run_sweep if basic else run_search)(request, config)
     launch(resolve(request, expand(request)[0]))
     return None
 

@@ -1,19 +1,82 @@
 """From a command line's overrides to those of each job."""
 
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.errors import HydraException
 
 from workbench._errors import InputError
 from workbench.training.config import Request, own_hydra, reworded
 
+MOST_JOBS = 10_000
+
 
 def expand(request: Request) -> list[list[str]]:
     """The overrides of each job."""
-    parsed = [_parse(word) for word in request.overrides]
-    for override in parsed:
+    _check(request)
+    if not request.multirun:
+        return [request.overrides]
+    with reworded(request, request.overrides), own_hydra(request):
+        parser = OverridesParser.create(GlobalHydra.instance().config_loader())  # for glob(*)
+        parsed = parser.parse_overrides(request.overrides)
+        require_few(parsed)
+        jobs = BasicSweeper.split_arguments(parsed, None)[0]
+    if not jobs:
+        raise InputError(f"there are no jobs: one of {' '.join(request.overrides)} has no values.")
+    return jobs
+
+
+def first_job(request: Request) -> list[str]:
+    """The overrides of one job of a sweep or a search, however many it has."""
+    request = dataclasses.replace(request, multirun=True)
+    _check(request)
+    words = []
+    for word in request.overrides:
+        override = parse_override(word)
+        if isinstance(values := override.value(), IntervalSweep | RangeSweep):
+            word = f"{override.get_key_element()}={values.start}"
+        elif override.is_sweep_override():
+            (word,) = expand(dataclasses.replace(request, overrides=[word]))[0]
+        words.append(word)
+    return words
+
+
+def require_few(overrides: Sequence[Override]) -> None:
+    """Counts the combinations without making them."""
+    swept = [own for own in overrides if own.is_sweep_override()]
+    counts = {own.get_key_element(): _count(own) for own in swept}
+    for own in swept:  # Hydra also lists the values of one that a later one replaces
+        require_size(_count(own), str(own.input_line))
+    require_size(math.prod(counts.values()), " ".join(str(own.input_line) for own in swept))
+
+
+def require_size(jobs: int, what: str) -> None:
+    if jobs > MOST_JOBS:
+        raise InputError(
+            f"{what} asks for more than {MOST_JOBS:,} jobs, the most that one command runs. "
+            "Give fewer values, or split them over several commands."
+        )
+
+
+def _count(override: Override) -> int:
+    """Up to one more than the limit."""
+    if isinstance(sweep := override.value(), IntervalSweep):
+        raise InputError(
+            f"{override.input_line} has no list of values to run. Give one, or search it with "
+            "-m hydra/sweeper=optuna."
+        )
+    values = sweep.range() if isinstance(sweep, RangeSweep) else override.sweep_iterator()
+    return sum(1 for _ in itertools.islice(values, MOST_JOBS + 1))
+
+
+def _check(request: Request) -> None:
+    for override in map(parse_override, request.overrides):
         if override.is_sweep_override() and not request.multirun:
             raise InputError(
                 f"{override.input_line} gives several values. To run each, use "
@@ -23,17 +86,9 @@ def expand(request: Request) -> list[list[str]]:
             raise InputError(f"{override.input_line}: Hydra's own settings cannot be swept.")
         if override.key_or_group == "hydra.run.dir":
             raise InputError("the run directory is set by out=..., not by hydra.run.dir.")
-    if not request.multirun:
-        return [request.overrides]
-    with reworded(request, request.overrides), own_hydra(request):
-        parser = OverridesParser.create(GlobalHydra.instance().config_loader())  # for glob(*)
-        jobs = BasicSweeper.split_arguments(parser.parse_overrides(request.overrides), None)[0]
-    if not jobs:
-        raise InputError(f"there are no jobs: one of {' '.join(request.overrides)} has no values.")
-    return jobs
 
 
-def _parse(word: str) -> Override:
+def parse_override(word: str) -> Override:
     try:
         return OverridesParser.create().parse_overrides([word])[0]
     except HydraException:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from workbench._errors import InputError, TrainingError, about
 from workbench.tracking.directory import mark_dead
 from workbench.training import sweep_table
 from workbench.training.config import Request, compose_with_hydra
-from workbench.training.expansion import expand
+from workbench.training.expansion import expand, first_job
 from workbench.training.launch import check, resolve
 from workbench.training.settings import read_settings
 from workbench.training.sweep_jobs import HIDDEN, Job, digest, place, reserve
@@ -29,18 +30,30 @@ _QUIET = (
 )
 
 
-def asks_for_a_sweep(request: Request) -> bool:
+def asks_for_a_sweep(request: Request, config: DictConfig) -> bool:
     """By `-m`, or by `hydra.mode: MULTIRUN` in a file."""
-    return request.multirun or _with_hydra(request).hydra.mode is RunMode.MULTIRUN
+    return request.multirun or config.hydra.mode is RunMode.MULTIRUN
 
 
-def run_sweep(request: Request) -> None:
-    overrides = _overrides_of_jobs(request, _with_hydra(request).hydra.sweeper)
-    try:
+def run_sweep(request: Request, config: DictConfig) -> None:
+    words = words_for_jobs(request, config)
+    overrides = expand(dataclasses.replace(request, overrides=words, multirun=True))
+    with resumable():
         jobs, causes = run_jobs(request, overrides, differences(overrides))
+    conclude(jobs, causes)
+
+
+@contextlib.contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
     except KeyboardInterrupt:
         print("\nTo go on with the sweep, run the same command again.", flush=True)
         raise
+
+
+def conclude(jobs: Sequence[Job], causes: dict[int, str]) -> None:
+    """Prints and writes the table, and raises if any job failed."""
     jobs = list({job.path: job for job in jobs}.values())
     _sum_up(jobs)
     if causes:
@@ -56,19 +69,21 @@ def run_jobs(
     overrides: Sequence[Sequence[str]],
     names: Sequence[dict[str, str]],
     shared_out: bool = False,
+    earlier: Sequence[Job] = (),
 ) -> tuple[list[Job], dict[int, str]]:
     """Returns the job for each list of overrides, and by number the cause of each failure.
 
     The request says which launcher to use. With `shared_out`, `out` is never one run's own folder.
+    The jobs join the sweep of the `earlier` ones, and are numbered on from them.
     """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise InputError("a sweep cannot run under torchrun. Start one torchrun for each job.")
-    config = _with_hydra(request)
+    config = with_hydra(request)
     launcher = Launcher(config, request.code_folders)
     configs = [resolve(request, own) for own in overrides]
     # Were values added, a lone job's `out` would be shared, unless it depends on them.
     one_out = shared_out or (len(configs) == 1 and not OmegaConf.is_interpolation(config, "out"))
-    plan = configs, names, one_out
+    plan = configs, names, one_out, earlier
     for job in place(*plan):
         if not job.begun:
             _check(job, launcher.remote)
@@ -79,8 +94,8 @@ def run_jobs(
     pending = _unfinished(list(distinct.values()))
     errors = launcher.launch(pending, _logs(jobs[0])) if pending else {}
     causes = {j.number: errors.get(j.number) or "it stopped" for j in pending if not j.finished}
-    for number, cause in causes.items():
-        mark_dead(jobs[number].path, cause)
+    for job in (job for job in pending if job.number in causes):
+        mark_dead(job.path, causes[job.number])
     return [distinct[job.path] for job in jobs], causes
 
 
@@ -88,23 +103,19 @@ def _logs(job: Job) -> Path:
     return job.path.parent / HIDDEN / job.sweep
 
 
-def _with_hydra(request: Request) -> DictConfig:
+def with_hydra(request: Request) -> DictConfig:
     """The first job's config, which holds Hydra's settings for them all."""
-    words = expand(dataclasses.replace(request, multirun=True))[0]
+    words = first_job(request)
+    if "hydra/sweeper=optuna" in words and importlib.util.find_spec("optuna") is None:
+        raise InputError('Optuna is not installed. In the checkout, run: pip install ".[sweeps]"')
     if any(key_of(word) == "resume" for word in words):  # the others are for the stored config
         words = [word for word in words if for_launcher(word)]
     return compose_with_hydra(request, [*_QUIET, *words])
 
 
-def _overrides_of_jobs(request: Request, sweeper: DictConfig) -> list[list[str]]:
-    if not sweeper._target_.endswith(".BasicSweeper"):
-        raise InputError(
-            f"only Hydra's basic sweeper is supported, not {sweeper._target_}. "
-            "For a search, use a W&B Sweep: see docs/sweeps.md."
-        )
-    words = [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
-    words += [word for word in request.overrides if not for_launcher(word)]
-    return expand(dataclasses.replace(request, overrides=words, multirun=True))
+def words_for_jobs(request: Request, config: DictConfig) -> list[str]:
+    words = [f"{key}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()]
+    return words + [word for word in request.overrides if not for_launcher(word)]
 
 
 def key_of(word: str) -> str:
@@ -159,12 +170,15 @@ def _unfinished(jobs: Sequence[Job]) -> list[Job]:
     return pending
 
 
-def _sum_up(jobs: Sequence[Job]) -> None:
-    rows, folder = sweep_table.over_seeds(jobs), jobs[0].path.parent
-    print(f"\n{jobs[0].sweep}: mean ± standard deviation over seeds\n{sweep_table.as_text(rows)}")
-    outs = {job.config.get("out") for job in jobs}
+def results_folder(jobs: Sequence[Job]) -> Path:
+    outs, folder = {job.config.get("out") for job in jobs}, jobs[0].path.parent
     own = all(out is not None and Path(out).expanduser().absolute() == folder for out in outs)
-    path = (folder if own else _logs(jobs[0])) / "sweep.csv"
+    return folder if own else _logs(jobs[0])
+
+
+def _sum_up(jobs: Sequence[Job]) -> None:
+    rows, path = sweep_table.over_seeds(jobs), results_folder(jobs) / "sweep.csv"
+    print(f"\n{jobs[0].sweep}: mean ± standard deviation over seeds\n{sweep_table.as_text(rows)}")
     with _writing():
         path.parent.mkdir(parents=True, exist_ok=True)
         sweep_table.write_csv(rows, path)

@@ -131,7 +131,10 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def place(
-    configs: Sequence[dict[str, Any]], settings: Sequence[dict[str, str]], one_out: bool
+    configs: Sequence[dict[str, Any]],
+    settings: Sequence[dict[str, str]],
+    one_out: bool,
+    earlier: Sequence[Job] = (),
 ) -> list[Job]:
     """Gives each job the run directory that it had before, or a new one. Writes nothing.
 
@@ -141,7 +144,7 @@ def place(
         require_type("out", config.get("out"), str | None, "the path of a folder")
     sharing = collections.Counter(out for out, _ in {(c.get("out"), digest(c)) for c in configs})
     shelves: dict[Path, _Shelf] = {}
-    paths, sweeps = [], []
+    paths, sweeps = [], [job.sweep for job in earlier]
     for config in configs:
         folder, own = _folder_and_name(config, one_out or sharing[config.get("out")] > 1)
         shelf = shelves[folder] = shelves.get(folder) or _Shelf(folder)
@@ -151,7 +154,7 @@ def place(
     mark = hashlib.sha256(repr(paths).encode()).hexdigest()[:4]  # for two sweeps in one second
     sweep = next(filter(None, sweeps), time.strftime(f"sweep-%Y%m%d-%H%M%S-{mark}"))
     rows = zip(settings, configs, paths, strict=True)
-    return [Job(number, *row, sweep) for number, row in enumerate(rows)]
+    return [Job(number, *row, sweep) for number, row in enumerate(rows, len(earlier))]
 
 
 def _folder_and_name(config: Mapping[str, Any], shared: bool) -> tuple[Path, str | None]:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
@@ -24,6 +25,8 @@ from workbench.training.sweep_worker import Worker, run_job
 
 Errors = dict[int, str | None]  # by job number
 _HYDRAS_OWN_FOLDER = "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+_LOCAL_SIGNAL_DELAY = 30  # submitit's default
+_EARLY_SECONDS = 180  # Slurm may signal a minute early, and a job takes time to start
 
 
 class Launcher:
@@ -70,8 +73,16 @@ class Launcher:
             )
         say(f"submitting {len(jobs)} jobs, and waiting. Their logs are in {hydra.sweep.dir}")
         submits = self._kind in ("LocalLauncher", "SlurmLauncher")
+        worker = Worker(
+            self._code_folders, threads, notice_after=self._notice() if submits else None
+        )
         with _patient_submitit() if submits else contextlib.nullcontext():
-            return self._through_hydra(jobs, Worker(self._code_folders, threads))
+            return self._through_hydra(jobs, worker)
+
+    def _notice(self) -> float:
+        """The seconds into a job after which submitit's signal is taken to mean its time limit."""
+        delay = self._options.get("signal_delay_s", _LOCAL_SIGNAL_DELAY)
+        return 60 * self._options.timeout_min - delay - _EARLY_SECONDS
 
     def _through_joblib(self, jobs: Sequence[Job]) -> Errors:
         import joblib
@@ -105,10 +116,15 @@ class Launcher:
             self._config,
         )
         results = launcher.launch([[pickle.dumps(job).hex()] for job in jobs], initial_job_idx=0)
-        return {
-            job.number: result if isinstance(result, str) else result.return_value
-            for job, result in zip(jobs, results, strict=True)
-        }
+        return {job.number: _cause(own) for job, own in zip(jobs, results, strict=True)}
+
+
+def _cause(result: JobReturn | str) -> str | None:
+    """Hydra raises here what a job raised outside its run, such as a failed import on its node."""
+    try:
+        return result if isinstance(result, str) else result.return_value
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
 
 
 class _Composed:
@@ -166,8 +182,12 @@ def _patient_submitit() -> Iterator[None]:
     def patiently(job: Any) -> list[Any]:
         try:
             return results(job)
+        except FailedJobError as error:  # its message has the traceback between two rules
+            trace = str(error).rpartition("\n-----")[0] or str(error)
+            cause = trace.strip().splitlines()[-1]
         except UncompletedJobError:
-            return [f"its process was killed or ran out of time: see {job.paths.stderr}"]
+            cause = "its process was killed, ran out of time or could not start"
+        return [f"{cause}: see {job.paths.stderr}"]
 
     Submitted.results = patiently  # type: ignore[assignment, method-assign]
     try:
