@@ -21,8 +21,9 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install $(PIP_ARGS) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
+# JupyterLab's terminals get the notebooks' folder and Python.
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks/01_quick_start.ipynb $(ARGS)
+	cd notebooks && PATH="$(abspath $(BIN)):$$PATH" jupyter lab 01_quick_start.ipynb $(ARGS)
 
 test: $(READY)
 	$(PYTEST) $(ARGS)
