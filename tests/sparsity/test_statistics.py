@@ -96,6 +96,21 @@ def test_dense_phases_do_not_count_as_active():
         assert sparsifier.stats()["mask/ever_active"] == 0.5
 
 
+@pytest.mark.parametrize("backend", ["cpu", "masked"])
+@pytest.mark.parametrize(("method", "kept"), [("gmp", (1, 1, 1)), ("dense", (1 / 4, 0.4, 16 / 30))])
+def test_a_ramp_sets_out_from_the_full_mask_and_a_dense_run_has_its_targets(method, kept, backend):
+    model = nn.Linear(4, 1)
+    model.weight.data = torch.tensor([[1.0, -4, 2, 3]])
+    optimizer = torch.optim.SGD(model.parameters())
+    stats = wb.sparsify(
+        model, optimizer, method, "unstructured", 0.75, total_steps=100, backend=backend
+    ).stats()
+    names = "ever_active", "kept_magnitude", "kept_energy"
+    assert [stats[f"layer/weight/{name}"] for name in names] == pytest.approx(kept)
+    assert stats[f"mask/groups/{'1111' if method == 'gmp' else '0100'}"] == 1
+    assert (stats["mask/sparsity"], stats["mask/flip_rate"]) == (0, 0)
+
+
 def on_a_path(model, x):
     """Brute force: the weights that carry gradient in a linear network of ones and zeros."""
     for parameter in model.parameters():

@@ -116,6 +116,13 @@ def test_a_live_sparsifier_gains_a_snapshot_at_each_refresh():
     assert torch.equal(coloured(view, BLUE), first) and not torch.equal(first, model[0].weight != 0)
 
 
+def test_a_live_ramp_starts_with_everything_kept():
+    model = mlp(16, 16)
+    optimizer = torch.optim.SGD(model.parameters())
+    view = wb.explore(wb.sparsify(model, optimizer, "gmp", "unstructured", 0.8, total_steps=100))
+    assert [traces(view, name)[0].y for name in ("ever active", "energy")] == [(1,), (1,)]
+
+
 def test_a_transposed_convolution_is_seen_along_its_input_channels():
     model = nn.ConvTranspose1d(8, 6, 2)
     view = wb.explore(wb.sparsify(model))

@@ -48,7 +48,7 @@ class Statistics:
         self._layers = layers
 
     def take(self) -> dict[str, float]:
-        censuses = {layer: layer.census(_group_width(layer)) for layer in self._layers}
+        censuses = {layer: _census(layer) for layer in self._layers}
         reached = self._reach(censuses)
         each = {x.name: self._figures(x, census, reached.get(x)) for x, census in censuses.items()}
         statistics = _named("mask", _total(list(each.values())))
@@ -100,6 +100,15 @@ class Statistics:
         found = connectivity.reach(self._links, _present)
         alone = (layer for layer in self._layers if len(layer.uses) == 1)
         return {x: found[x.uses[0].module] for x in alone if x.uses[0].module in found}
+
+
+def _census(layer: Layer) -> Census:
+    """A ramp sets out from the full mask. Any other dense layer has the mask that it would get."""
+    if layer.begun or not layer.context.timeline.gradual:
+        return layer.census(_group_width(layer))
+    full = layer.stack(torch.ones_like(layer.mask))
+    masks = [full, full, full.view(torch.uint8)]
+    return layer.backend.census(layer.stack(layer.weight), None, masks, _group_width(layer))
 
 
 def _present(module: nn.Module) -> Tensor:

@@ -177,7 +177,10 @@ class Explorer(View):
             f"{sparsity:.1%} of the layer pruned</div>"
         )
         if not sparsity and self.colour.value != "weight":
-            self._say("This layer is dense here, so its mask is full. Colour by weight to see it.")
+            self._say(
+                "This layer is dense here, so its mask is full. Colour by weight to see it. Unless "
+                "a ramp is to come, its curves are of the mask that magnitude would give it."
+            )
 
     def _coloured(self, painter: Painter, frame: Frame) -> Picture:
         name, colour = self.layer.value, self.colour.value
