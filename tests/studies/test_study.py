@@ -6,11 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from matplotlib.figure import Figure
 from PIL import Image
 
 import workbench as wb
 from tests.processes import TINY
+from workbench.studies.cases import Case
 from workbench.studies.command import study_command
+from workbench.studies.design import Panel
+from workbench.studies.figure import _draw_panel
 
 COMMON = " ".join([*TINY, "pattern=unstructured", "sparsity=0.5", "trainer.log_every=2"])
 
@@ -116,6 +120,8 @@ def test_a_candidate_that_diverges_loses_and_a_case_that_fails_keeps_the_old_res
         ({"arms": {"a": {"method": "ste"}}}, "arm a must be a line of overrides"),
         ({"arms": {"a": "sparsity=0.5, 0.9"}}, "'0.9' is no override"),
         ({"arms": {"a": "seed=0,1"}}, "given by `seeds`"),
+        ({"arms": {"a": "seed=1"}, "seeds": [0, 1]}, "given by `seeds`"),
+        ({"tune": {"over": "seed=1,2", "minimise": "eval/loss"}}, "given by `seeds`"),
         ({"arms": {"a": "init_from=$b", "b": None}}, "unknown earlier arm 'b'"),
         ({"arms": {"a": "sparsity=0.5,0.9", "b": "init_from=$a"}}, "that arm is a sweep"),
         ({"arms": {"a": None, "b": "init_from=$a trainer.stpes=3"}}, "'trainer.steps'"),
@@ -138,6 +144,20 @@ def test_a_panel_of_no_metric_is_named_once_the_tables_are_safe():
     with pytest.raises(wb.InputError, match="panel 1: .* Did you mean 'test/accuracy'"):
         study_command(["mine"])
     assert table("runs/mine/results.csv")[0]["status"] == "finished"
+
+
+def test_a_level_is_one_cases_mean_over_seeds_and_where_takes_any_spelling():
+    cases = [Case("dense", {"lr": lr}, [], []) for lr in ("0.10", "0.20")]
+    rows = [
+        {"arm": "dense", **case.settings, "seed": seed, "step": step, "y": base + seed + step}
+        for case, base in zip(cases, (0, 10), strict=True)
+        for seed in (0, 1)
+        for step in (0, 4)
+    ]
+    for where, levels in (({}, [4.5, 14.5]), ({"lr": 0.2}, [14.5])):
+        axes = Figure().add_subplot()
+        _draw_panel(axes, Panel("step", "y", where=where, level="dense"), cases, rows)
+        assert [line.get_ydata()[0] for line in axes.lines] == levels
 
 
 def test_a_file_as_it_is_pasted_and_saved_on_windows():

@@ -64,11 +64,19 @@ def cases_of(design: Design, request: Request) -> list[Case]:
             tuned = [word for word in over if key_of(word) not in fixed]
             common = [w for w in design.common if key_of(w) not in map(key_of, tuned)]
             for settings, words in expanded(merged(common, own, request.overrides)):
-                if "seed" in settings:
-                    raise InputError("a study's seeds are given by `seeds`, or by --seeds.")
+                if "seed" in settings or any(map(_fixes_the_seed, [*words, *tuned])):
+                    raise InputError(
+                        "a study's seeds are given by `seeds`, or by --seeds. To derive another "
+                        "from each, write seed=10$seed."
+                    )
                 cases.append(Case(arm, settings, words, expanded(tuned)))
     _check_needs({arm: [case for case in cases if case.arm == arm] for arm in design.arms})
     return cases
+
+
+def _fixes_the_seed(word: str) -> bool:
+    """One run would then stand for every seed."""
+    return key_of(word) == "seed" and "seed" not in _PLACEHOLDER.findall(word)
 
 
 def _check_needs(arms: Mapping[str, Sequence[Case]]) -> None:

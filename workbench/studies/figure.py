@@ -15,6 +15,7 @@ from workbench.studies.cases import Case
 from workbench.studies.design import AXES_OF_CURVES, Panel
 from workbench.studies.results import Record
 from workbench.views.charts import COLOURS, GREY
+from workbench.views.filters import same_value
 from workbench.views.paper import as_text
 
 _COLOURS = (*COLOURS, "#000000", "#7B3294", "#8C510A")
@@ -57,8 +58,11 @@ def _draw_panel(axes: Any, panel: Panel, cases: Sequence[Case], table: Sequence[
         wanted = (case for case in cases if case.arm == arm and _is_wanted(case, panel))
         groups = [(case, own) for case in wanted if (own := _rows_of(case, table))]
         colour = _COLOURS[style % len(_COLOURS)]
-        if arm == panel.level and groups:
-            _draw_level(axes, arm, [row[panel.y] for _, own in groups for row in own])
+        if arm == panel.level:
+            for dash, (case, own) in enumerate(groups):
+                name = arm if len(groups) == 1 else str(case)
+                last = {row["seed"]: row[panel.y] for row in own}  # a curve has many rows a seed
+                _draw_level(axes, name, last.values(), _DASHES[(dash + 2) % len(_DASHES)])
         elif arm not in (panel.arms or [arm]):
             continue
         elif panel.x in AXES_OF_CURVES:
@@ -71,7 +75,7 @@ def _draw_panel(axes: Any, panel: Panel, cases: Sequence[Case], table: Sequence[
 
 def _is_wanted(case: Case, panel: Panel) -> bool:
     """An arm that does not sweep a key passes any test of it."""
-    return all(case.settings.get(key, str(v)) == str(v) for key, v in panel.where.items())
+    return all(same_value(case.settings.get(key, v), v) for key, v in panel.where.items())
 
 
 def _rows_of(case: Case, table: Iterable[Record]) -> list[Record]:
@@ -84,9 +88,9 @@ def _moments(values: Iterable[Any]) -> tuple[float, float]:
     return statistics.fmean(numbers), float(numbers.std(ddof=1)) if len(numbers) > 1 else 0.0
 
 
-def _draw_level(axes: Any, name: str, values: list[float]) -> None:
+def _draw_level(axes: Any, name: str, values: Iterable[float], dash: str) -> None:
     mean, spread = _moments(values)
-    axes.axhline(mean, color=GREY, linestyle=":", label=as_text(name))
+    axes.axhline(mean, color=GREY, linestyle=dash, label=as_text(name))
     axes.axhspan(mean - spread, mean + spread, color=GREY, alpha=0.15, linewidth=0)
 
 
