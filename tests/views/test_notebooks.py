@@ -64,6 +64,15 @@ def test_the_first_in_jupyterlab():
 
         page.get_by_role("button", name="Start", exact=True).click()
         page.get_by_text("running at step").wait_for()
+        cell = page.locator(".jp-CodeCell", has_text="wb.launcher(")
+        cell.locator(".jp-InputPrompt").click()
+        command(page, "notebook:run-cell")
+        cell.get_by_text("[5]:").first.wait_for()
+        cell.get_by_text("running at step").wait_for()
         command(page, "notebook:interrupt-kernel")
-        page.get_by_text("Stopped.").wait_for()
+        page.get_by_text("Stopped.", exact=True).wait_for()
+        page.get_by_role("button", name="Resume", exact=True).click()
+        page.get_by_text("running at step").wait_for()
+        page.get_by_role("button", name="Stop", exact=True).click()
+        page.get_by_text("Stopped.", exact=True).wait_for()
     assert sorted(wb.runs()["status"]) == ["finished", "interrupted"]

@@ -1,73 +1,23 @@
-"""The launcher, the comparison, the playground and the sensitivity, through their controls."""
+"""The comparison, the playground and the sensitivity, through their controls."""
 
 import copy
+import html
 import json
-import shlex
+import math
 import shutil
-import time
 from pathlib import Path
 
 import ipywidgets
 import numpy as np
 import pytest
 import torch
+import yaml
 from torch import nn
 
 import workbench as wb
 from tests.oracles import highest, mlp, pruned
-from tests.processes import CHECKOUT, TINY
+from tests.processes import TINY
 from tests.views.drawn import drawn
-
-SMALL = " ".join(word for word in TINY[1:] if "steps" not in word)
-
-
-def test_the_launcher_offers_what_conf_holds_and_shows_the_command_and_the_schedule():
-    Path("mine/method").mkdir(parents=True)
-    Path("mine/method/late.yaml").write_text("_target_: workbench.methods.ASP")
-    view = wb.launcher("smoke", config_dir="mine")
-    shipped = {path.stem for path in CHECKOUT.glob("conf/method/*.yaml")}
-    assert set(view.groups["method"].options) == {*shipped, "late"}
-    view.groups["method"].value, view.pattern.value, view.steps.value = "gmp", "unstructured", 8
-    view.groups["schedule"].value = "linear"
-    words = (
-        "+exp=smoke method=gmp schedule=linear pattern=unstructured sparsity=0.9 trainer.steps=8"
-    )
-    assert view.command == f"python -m workbench.run --config-dir mine {words}"
-    assert list(drawn(view).data[0].y) == pytest.approx([0.15 * min(t, 6) for t in range(9)])
-
-    view.groups["method"].value = "bi_mask"
-    assert "makes no sense" in view.message.value and view._start.disabled
-    view.groups["method"].value, view.groups["data"].value = "late", "fashion_mnist"
-    assert view.groups["model"].value == "mlp" and "+exp=fashion" in view.command
-    assert not view.message.value and not view._start.disabled
-    view.overrides.value = "sead=1"
-    assert "Did you mean" in view.message.value and view._start.disabled
-
-
-def test_start_runs_the_command_shown_and_stop_leaves_a_run_that_opens():
-    view = wb.launcher("smoke")
-    view.overrides.value, view.steps.value = SMALL, 6
-    view._start.click()
-    ours, theirs = view.wait(), wb.train(*shlex.split(view.command)[3:], "out=again")
-    assert len({(run.path / "model.safetensors").read_bytes() for run in (ours, theirs)}) == 1
-    assert "Finished" in view.message.value and view._progress.value == 6
-
-    view.steps.value = 10**6
-    view.overrides.value += " trainer.snapshot_every=5"
-    view._start.click()
-    while not (view._progress.value > 0 and view._live.children[0].time.max > 0):
-        assert view._watcher.is_alive()
-        time.sleep(0.1)
-    view._stop.click()
-    assert view.wait().status == "interrupted" and "Stopped" in view.message.value
-    assert wb.explore(view.run).picture.value and not view._start.disabled
-
-
-def test_a_run_that_is_refused_says_why():
-    view = wb.launcher("smoke")
-    view.overrides.value = "model.width=18"
-    view._start.click()
-    assert view.wait() is None and "multiple of heads" in view.message.value
 
 
 def test_comparison(run):
@@ -91,6 +41,57 @@ def test_comparison(run):
     assert list(chance.y) == pytest.approx([1 / 3] * 4)
     view.filter.value = "nothing"
     assert "No run matches" in view.message.value and view.figure()
+
+
+def variant(run, folder, status="finished", accuracy=1.0, **keys):
+    """A copy of the run, with another result and other top-level keys."""
+    path = Path(shutil.copytree(run.path, f"runs/{folder}"))
+    summary = {**run.summary, "status": status}
+    summary["metrics"]["eval/accuracy"] = accuracy
+    (path / "summary.json").write_text(json.dumps(summary))
+    (path / "config.yaml").write_text(yaml.safe_dump({**run.config, **keys}))
+    return path
+
+
+@pytest.mark.parametrize("status", ["interrupted", "failed", "running"])
+def test_only_finished_runs_count_and_the_rest_are_named(run, status):
+    before = wb.compare("runs")
+    variant(run, "ste-2", status, seed=2)
+    view = wb.compare("runs")
+    assert view.table.equals(before.table) and view._charts[:3] == before._charts[:3]
+    assert f"not counted: ste-2 ({status} at step 6)" in view.message.value
+    view.filter.value = status
+    assert view.table.empty and drawn(view).data[1].name == f"ste-2 ({status} at step 6)"
+
+
+def test_a_seed_counts_once_whatever_its_run_is_called_and_however_it_is_watched(run):
+    watched = {**run.config["trainer"], "log_every": 3, "checkpoints_kept": 5}
+    first, again = variant(run, "a", accuracy=0.25), variant(run, "b", name="again")
+    view = wb.compare([first, again])
+    assert view.table["runs"].tolist() == [1] and view.table["deviation"].isna().all()
+    assert "b repeats seed 0 of a" in view.message.value
+    other = variant(run, "c", accuracy=0.75, seed=7, name="other", trainer=watched)
+    (row,) = wb.compare([first, again, other]).table.to_dict("records")
+    assert (row["runs"], row["eval/accuracy"], row["deviation"]) == (2, 0.5, math.sqrt(1 / 8))
+
+
+def test_the_filter_reads_values_as_they_are_meant_and_hints_at_mistakes(run):
+    variant(run, "x", sparsity=0.9, exclude=["a", "b"])
+    view = wb.compare("runs")
+    for text, names, hint in [
+        ("sparsity=0.90", "x", ""),
+        ("optimizer.lr=5e-2 sparsity=null seed=1", "ste-1", ""),
+        ("method = dense, magnitude", "dense-0 magnitude-0", ""),
+        ("method=ste, seed=1", "ste-1", ""),
+        ("exclude=[a, b]", "x", ""),
+        ("dense,MAGN", "dense-0 magnitude-0", ""),
+        ("method=dense,rigel", "dense-0", "No run has method=rigel"),
+        ("sparsity=90", "", "They have: None, 0.9"),
+        ("metod=ste", "", "Did you mean 'method'"),
+    ]:
+        view.filter.value = text
+        said = html.unescape(view.message.value)
+        assert list(view.first.options) == names.split() and (hint in said if hint else not said)
 
 
 @pytest.mark.parametrize(
@@ -122,8 +123,47 @@ def test_the_playground():
     expected = [float(own.square().sum() / weight.square().sum()) for own in kept]
     assert view.table["kept_energy"].tolist() == pytest.approx(expected)
     assert (view.table["speed_vs_dense"] > 0).all() and len(view._corners.children) == 2
-    view.patterns.value = "4:2"
-    assert "Did you mean" in view.message.value
+    energy, speed = drawn(view).data
+    assert energy.x == speed.x and energy.x[1] == "unstructured<br>75%"
+    assert energy.x[0] == f"2:4t<br>{100 * (kept[0] == 0).float().mean():.3g}%"
+    assert list(map(float, energy.text)) == pytest.approx(expected, abs=5e-4)
+    assert list(speed.text) == [f"{value:.2f}x" for value in view.table["speed_vs_dense"]]
+    assert [text.get_text() for text in view.figure().axes[2].texts] == list(energy.text)
+    view.sparsity.value = 75
+    assert "from 0 to 1, not 75" in view.message.value
+    view.sparsity.value, view.patterns.value = 0.995, "4:2"
+    assert "Did you mean" in view.message.value and view.sparsity.value == 0.995
+    with pytest.raises(wb.InputError, match="from 0 to 1, not 75"):
+        wb.playground(weight, sparsity=75)
+
+
+@pytest.mark.parametrize(
+    ("make", "pattern", "sparsity"),
+    [
+        (lambda: nn.Conv1d(10, 16, 3), "2:4", None),
+        (lambda: nn.Conv1d(20, 12, 3, groups=2), "2:4t", None),
+        (lambda: nn.ConvTranspose1d(10, 6, 2), "block:4x4", 0.5),
+        (lambda: nn.Conv1d(10, 5, 3), "channel", 0.5),
+    ],
+)
+def test_the_views_count_what_sparsify_would_prune(make, pattern, sparsity):
+    model = make()
+    x, after = torch.randn(2, model.in_channels, 5), copy.deepcopy(model)
+    counted = wb.sparsify(after, pattern=pattern, sparsity=sparsity).report()["weight"].sparsity
+    assert pattern != "2:4" or counted == 0.4
+    (row,) = wb.playground(model, patterns=pattern, tokens=8).table.itertuples()
+    energy = (after.weight.square().sum() / model.weight.square().sum()).item()
+    assert (row.sparsity, row.kept_energy) == pytest.approx((counted, energy))
+    view = wb.sensitivity(model, [x], lambda model, x: model(x).square().mean(), pattern, [0.5])
+    assert view.table["sparsity"].tolist() == [counted] == list(drawn(view).data[1].y)
+    assert f"remove {counted:.1%}" in view.message.value
+    wb.sparsify(model, layers=view.settings())
+    assert torch.equal(model.weight, after.weight)
+
+
+def test_the_playground_leaves_out_a_pattern_that_sparsify_would_skip():
+    view = wb.playground(nn.Conv2d(3, 8, 3), patterns="2:4 channel", tokens=8)
+    assert list(view.table.index) == ["channel"] and "2:4 is left out" in view.message.value
 
 
 def test_sensitivity_prunes_each_layer_alone_and_gives_settings_that_sparsify_takes():
@@ -151,6 +191,25 @@ def test_sensitivity_prunes_each_layer_alone_and_gives_settings_that_sparsify_ta
     report = wb.sparsify(model, layers=view.settings()).report()
     assert [report[name].sparsity for name in halves["layer"]] == [0.5, 26 / 256]
     assert not view.settings(tolerance=-1)
+
+
+def test_sensitivity_gives_the_share_of_the_model_and_starts_on_a_notch():
+    model, x = mlp(16, 16, 16, 8), torch.randn(32, 16)
+    target = model(x).detach()
+    view = wb.sensitivity(
+        model, [x], lambda model, x: (model(x) - target).square().mean(), "1:4", layers="4"
+    )
+    assert "remove 15.0%" in view.message.value  # 96 of 640
+    slider = view.tolerance
+    notches = (math.log10(slider.value) - slider.min) / slider.step
+    assert notches == pytest.approx(round(notches), abs=1e-9) and not slider.continuous_update
+
+
+def test_a_runs_sensitivity_gives_settings_that_train_takes(run):
+    settings = wb.sensitivity(run, sparsities=[0.75], layers="*.mlp.*").settings(math.inf)
+    layers = wb.train(*TINY, "method=magnitude", layers=settings).summary["layers"]
+    sparse = {name: own["sparsity"] for name, own in layers.items() if own["sparsity"]}
+    assert sparse == {"blocks.0.mlp.up.weight": 0.75, "blocks.0.mlp.down.weight": 0.75}
 
 
 def test_names_stay_text_and_every_view_is_a_figure(run):

@@ -24,6 +24,7 @@ class Series:
     kind: Literal["line", "bars", "points"] = "line"
     style: int = 0  # the colour; once those run out, the dash or the marker changes too
     spread: Sequence[float] | None = None  # on either side of y
+    labels: Sequence[str] | None = None  # written above bars
 
     @property
     def colour(self) -> str:

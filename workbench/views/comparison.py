@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,16 +20,14 @@ from workbench.tracking.directory import DEFAULT_PARENT
 from workbench.tracking.run import Run, load_run
 from workbench.tracking.table import find_runs
 from workbench.views.charts import Chart, Series
+from workbench.views.filters import matching
 from workbench.views.grid import Grid
 from workbench.views.view import View, control, offer, row
 
-_NO_EFFECT = (
-    "seed",
-    "out",
-    "wandb.",
-    "trainer.progress",
-    "trainer.compare_dense",
-    "trainer.snapshot",
+# The keys that say only what a run is called, where it is kept and how it is watched.
+_NO_EFFECT = re.compile(
+    r"seed|name|out|resume|wandb\..*"
+    r"|trainer\.(\w+_every|\w+_kept|snapshot_megabytes|eval_before|compare_dense|progress)"
 )
 _NAMES_FIRST = ("method", "pattern", "sparsity", "schedule", "model", "data", "allocation")
 _ACCURACY, _SPEED, _SPARSITY = "eval/accuracy", "speed/samples_per_s", "mask/sparsity"
@@ -51,7 +50,7 @@ def compare(runs: Any = DEFAULT_PARENT) -> "Comparison":
     )
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     name: str
     run: Run
@@ -69,19 +68,18 @@ class _Entry:
             return float(self.rows[key].median())
         return self.summary["metrics"].get(key, np.nan)
 
-    def matches(self, word: str) -> bool:
-        key, equals, value = word.partition("=")
-        facts = {**self.config, "run": self.name, "status": self.summary["status"]}
-        if equals:
-            return str(facts.get(key)).lower() in value.lower().split(",")
-        return any(
-            word.lower() in str(facts.get(own)).lower() for own in ("run", "status", *_NAMES_FIRST)
-        )
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {**self.config, "run": self.name, "status": self.summary["status"]}
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.summary['status']} at step {self.summary['step']})"
 
 
 class Comparison(View):
     """Its controls are `filter`, `metric`, and `first` and `second`, whose masks are compared.
-    `table` is a DataFrame of the groups shown, with the config keys in which they differ."""
+    `table` is a DataFrame of the groups shown, with the config keys in which they differ. It counts
+    only finished runs, and each seed once."""
 
     _figure_columns = 2
 
@@ -122,17 +120,26 @@ class Comparison(View):
             self._show()
 
     def _show(self) -> None:
-        entries = [
-            e for e in self._entries.values() if all(map(e.matches, self.filter.value.split()))
-        ]
-        notes = [f"Left out: {problem}" for problem in self._damaged]
-        self._say(" ".join(["No run matches."] * (not entries) + notes), bad=True)
+        facts = {name: entry.facts for name, entry in self._entries.items()}
+        names, hints = matching(self.filter.value, facts, ("run", "status", *_NAMES_FIRST))
+        entries = [self._entries[name] for name in names]
+        unfinished = [e for e in entries if e.summary["status"] != "finished"]
+        differing, groups = _grouped([e for e in entries if e not in unfinished])
+        notes = ["No run matches."] * (not entries) + hints
+        notes += [f"Left out: {problem}" for problem in self._damaged]
+        if unfinished:
+            notes.append(f"Not finished, so not counted: {', '.join(map(str, unfinished))}.")
+        for label, own in groups.items():
+            groups[label], repeats = _one_for_each_seed(own)
+            notes += repeats
+        self._say(" ".join(notes), bad=True)
         keys = {key for entry in entries for key in entry.rows if "/groups/" not in key}
         offer(self.metric, sorted(keys, key=lambda k: (k != _ACCURACY, k.startswith("layer/"), k)))
         offer(self.first, [entry.name for entry in entries])
         offer(self.second, [entry.name for entry in entries], otherwise=-1)
-        differing, groups = _grouped(entries)
         self._tabulate(differing, groups)
+        self._list(entries, groups)
+        groups = groups or {str(entry): [entry] for entry in unfinished}
         styled = [(style, label, own) for style, (label, own) in enumerate(groups.items())]
         curves = [s for group in styled if (s := _mean_curve(*group, self.metric.value))]
         self._charts = [
@@ -162,17 +169,19 @@ class Comparison(View):
             records.append({**dict(list(settings.items())[:1]), **figures, **settings})
         self.table = pandas.DataFrame(records, index=list(groups))
         self._table.value = html_table([list(self.table), *(r.values() for r in records)])  # type: ignore[list-item]
+
+    def _list(self, entries: list[_Entry], groups: dict[str, list[_Entry]]) -> None:
+        labels = {entry: label for label, own in groups.items() for entry in own}
         each = [
             (
                 e.name,
-                label,
+                labels.get(e, "not counted"),
                 e.config.get("seed"),
                 e.summary["status"],
                 e.summary["step"],
                 e.figure(_ACCURACY),
             )
-            for label, own in groups.items()
-            for e in own
+            for e in entries
         ]
         listing = html_table([("run", "group", "seed", "status", "step", _ACCURACY), *each])
         self._runs.value = f"<details><summary>{len(each)} runs</summary>{listing}</details>"
@@ -197,7 +206,7 @@ class Comparison(View):
 def _grouped(entries: Sequence[_Entry]) -> tuple[list[str], dict[str, list[_Entry]]]:
     """The config keys that differ, and the groups, each named by as few of them as tell it
     apart."""
-    keys = {key for entry in entries for key in entry.config if not key.startswith(_NO_EFFECT)}
+    keys = {key for entry in entries for key in entry.config if not _NO_EFFECT.fullmatch(key)}
     ordered = [*(k for k in _NAMES_FIRST if k in keys), *sorted(keys - {*_NAMES_FIRST})]
 
     def spelt(entry: _Entry, among: list[str]) -> str:
@@ -217,6 +226,17 @@ def _grouped(entries: Sequence[_Entry]) -> tuple[list[str], dict[str, list[_Entr
     for entry in entries:
         groups.setdefault(spelt(entry, naming or ["method"]), []).append(entry)
     return differing, groups
+
+
+def _one_for_each_seed(group: list[_Entry]) -> tuple[list[_Entry], list[str]]:
+    """The first run of each seed, and a note on each of the others."""
+    firsts: dict[str, _Entry] = {}
+    notes = []
+    for entry in group:
+        seed = str(entry.config.get("seed"))
+        if (first := firsts.setdefault(seed, entry)) is not entry:
+            notes.append(f"{entry.name} repeats seed {seed} of {first.name}, so it is not counted.")
+    return list(firsts.values()), notes
 
 
 def _mean_and_spread(values: list[float]) -> tuple[float, float]:

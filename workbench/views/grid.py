@@ -130,15 +130,22 @@ def _rule(chart: Chart) -> dict[str, Any]:
 def _points(series: Series) -> list[dict[str, Any]]:
     """For each of the series' traces: its band, if it has one, and itself."""
     named = len(series.x) and isinstance(series.x[0], str)
-    x: list[Any] = [*map(escape, series.x)] if named else _finite(np.asarray(series.x, float))
+    x: list[Any] = [*map(_text, series.x)] if named else _finite(np.asarray(series.x, float))
     y = np.asarray(series.y, float)
     points: dict[str, Any] = {"x": x, "y": _finite(y)}
+    if series.labels is not None:
+        points |= {"text": [*map(_text, series.labels)], "textposition": "outside"}
+        points["cliponaxis"] = False
     if series.spread is None:
         return [points]
     if series.kind == "line":
         edges = np.concatenate([y + series.spread, (y - series.spread)[::-1]])
         return [{"x": x + x[::-1], "y": _finite(edges)}, points]
     return [{**points, "error_y": {"array": _finite(np.asarray(series.spread)), "thickness": 1}}]
+
+
+def _text(name: str) -> str:
+    return escape(name).replace("\n", "<br>")
 
 
 def _finite(values: np.ndarray) -> list[float | None]:

@@ -1,28 +1,34 @@
 """`wb.launcher`: choose a run from what conf/ holds, see its schedule, start it and watch."""
 
+import contextlib
+import dataclasses
 import functools
 import os
 import shlex
+import sys
 import threading
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
-import numpy as np
 import yaml
 
-from workbench._build import build, build_part
 from workbench._errors import InputError, WorkbenchError, require_choice
 from workbench.patterns import parse_pattern
 from workbench.patterns._protocol import is_adjustable
-from workbench.sparsity import methods, refusals, schedules
+from workbench.tracking.directory import DEFAULT_PARENT, require_free
 from workbench.tracking.run import Run
+from workbench.tracking.table import find_runs
 from workbench.training.config import compose_job, parse_request
-from workbench.training.settings import read_settings
-from workbench.views.charts import Chart, Series
+from workbench.training.expansion import expand
+from workbench.training.launch import resolve
+from workbench.training.sweep import key_of
+from workbench.views.charts import Chart
 from workbench.views.explorer import Explorer
 from workbench.views.grid import Grid
-from workbench.views.job import Job
+from workbench.views.job import Job, path_override, stopped_at
+from workbench.views.preview import require_suited, schedule_charts
 from workbench.views.view import View, control, row
 
 PATTERNS = (
@@ -38,23 +44,31 @@ PATTERNS = (
     "channel",
 )
 _GROUPS = ("model", "data", "method", "schedule")
-_POLL_SECONDS, _POINTS = 0.7, 400
+_POLL_SECONDS = 0.7
+_started: dict[tuple[object, ...], "Launcher"] = {}  # by the folder and the arguments of its call
 
 
 def launcher(
     exp: str = "quickstart", config_dir: str | os.PathLike[str] | None = None
 ) -> "Launcher":
-    """A form that starts runs. `config_dir` adds a folder of your own configs to the choices."""
-    return Launcher(exp, [] if config_dir is None else ["--config-dir", os.fspath(config_dir)])
+    """A form that starts runs. `config_dir` adds a folder of your own configs to the choices.
+
+    While its run is going, the same call gives the same form, so a cell can be run again.
+    """
+    flags = [] if config_dir is None else ["--config-dir", os.fspath(config_dir)]
+    view = _started.get((Path.cwd(), str(exp), *flags))
+    return view if view is not None and view._job is not None else Launcher(exp, flags)
 
 
 class Launcher(View):
-    """`command` is the equivalent command line, and `run` the latest Run that it started."""
+    """`command` is the equivalent command line, `run` the latest Run that it started, and `stopped`
+    the control that picks a run to resume."""
 
     def __init__(self, exp: str, flags: list[str]) -> None:
         super().__init__()
         self._flags, self._request = flags, parse_request(flags)
         self._compose = functools.cache(lambda *words: compose_job(self._request, words))
+        self._call = (Path.cwd(), exp, *flags)
         self.command = ""
         self.run: Run | None = None
         self._job: Job | None = None
@@ -68,26 +82,39 @@ class Launcher(View):
         self._on([*others, self.steps, self.overrides], self._preview)
         self._on([self._start], self.start)
         self._on([self._stop], self.stop)
+        self._on([self._resume], self.resume)
         with self._changing():
+            self._offer_stopped()
             self._adopt_experiment()
 
     def start(self) -> None:
         with self._changing():
-            if self._job is not None:
-                raise InputError("a run is going already. Stop it first.")
-            config = self._preview()
-            self._job, self.run = (
-                Job([*self._flags, *self._words()], config["name"], config["out"]),
-                None,
-            )
-            self._progress.value, self._progress.max = 0, config["trainer"]["steps"]
-            self._start.disabled, self._stop.disabled = True, False
-            self._say("Starting...")
-            self._watcher = threading.Thread(target=self._watch, args=(self._job,), daemon=True)
-            self._watcher.start()
+            self._launch(self._words())
+
+    def resume(self) -> None:
+        """Goes on with the run that `stopped` names, under that run's own config."""
+        with self._changing():
+            if self.stopped.value is None:
+                raise InputError("there is no stopped run to resume.")
+            self._launch([path_override("resume", self.stopped.value)])
+
+    def _launch(self, words: list[str]) -> None:
+        if self._job is not None:
+            raise InputError("a run is going already. Stop it first.")
+        config = self._config(words)
+        schedule_charts(config)
+        if config["out"] is not None and config["resume"] is None:
+            require_free(config["out"])
+        self._job, self.run = Job([*self._flags, *words], config["name"], config["out"]), None
+        self._progress.value, self._progress.max = 0, config["trainer"]["steps"]
+        self._start.disabled, self._resume.disabled, self._stop.disabled = True, True, False
+        self._say("Starting...")
+        _started[self._call] = self
+        self._watcher = threading.Thread(target=self._watch, args=(self._job,), daemon=True)
+        self._watcher.start()
 
     def stop(self) -> None:
-        """The run closes as `interrupted`, and can be opened."""
+        """The run closes as `interrupted`, and can be opened or resumed."""
         if (job := self._job) is not None:
             job.stop()
 
@@ -112,15 +139,15 @@ class Launcher(View):
         }
         typed = {"continuous_update": False}
         self.pattern = control(widgets.Dropdown, "Pattern", 190, options=PATTERNS)
-        self.sparsity = control(
-            widgets.BoundedFloatText, "Sparsity", 130, value=0.9, max=0.999, step=0.01
-        )
-        self.steps = control(widgets.BoundedIntText, "Steps", 130, min=1, max=10**9)
+        self.sparsity = control(widgets.FloatText, "Sparsity", 130, value=0.9, step=0.01)
+        self.steps = control(widgets.IntText, "Steps", 130)
         self.overrides = control(
             widgets.Text, "More", 420, placeholder="seed=1 optimizer.lr=1e-3", **typed
         )
         self._start = widgets.Button(description="Start", button_style="primary")
         self._stop = widgets.Button(description="Stop", disabled=True)
+        self.stopped = control(widgets.Dropdown, "Stopped runs", 420)
+        self._resume = widgets.Button(description="Resume")
         self._progress, self._command = widgets.IntProgress(), widgets.HTML()
         self._grid, self._live = Grid(columns=2, width=760, row_height=160), widgets.VBox()
         groups = self.groups
@@ -131,6 +158,7 @@ class Launcher(View):
             self._grid.widget,
             self._command,
             row(self._start, self._stop, self._progress),
+            row(self.stopped, self._resume),
             self.message,
             self._live,
         )
@@ -156,7 +184,8 @@ class Launcher(View):
         own = config["pattern"] if isinstance(config["pattern"], str) else None
         self.pattern.options = list(dict.fromkeys([*PATTERNS, *filter(None, [own])]))
         self.pattern.value, self.steps.value = own, config["trainer"]["steps"]
-        self.sparsity.value = config["sparsity"] or self.sparsity.value
+        if config["sparsity"] is not None:
+            self.sparsity.value = config["sparsity"]
         self._preview()
 
     def _follow(self, group: str) -> None:
@@ -174,7 +203,15 @@ class Launcher(View):
         self._preview()
 
     def _words(self) -> list[str]:
-        """Only what differs from the experiment."""
+        """Only what differs from the experiment. A resumed run has a config of its own."""
+        try:
+            more = shlex.split(self.overrides.value)
+        except ValueError as error:
+            raise InputError(
+                f"cannot read the further overrides: {error}. Quote them as in a shell."
+            ) from None
+        if any(key_of(word) == "resume" and word != "resume=null" for word in more):
+            return more
         exp, pattern = self.exp.value, self.pattern.value
         config = self._compose(f"+exp={exp}")
         fixed = bool(pattern) and not is_adjustable(parse_pattern(pattern))
@@ -185,26 +222,48 @@ class Launcher(View):
             "allocation": ("uniform" if fixed else config["allocation"], config["allocation"]),
             "trainer.steps": (self.steps.value, config["trainer"]["steps"]),
         }
-        changed = [
-            f"{k}={'null' if new is None else new}" for k, (new, old) in pairs.items() if new != old
-        ]
-        try:
-            return [f"+exp={exp}", *changed, *shlex.split(self.overrides.value)]
-        except ValueError as error:
-            raise InputError(f"cannot read the further overrides: {error}.") from None
+        changed = {
+            k: "null" if new is None else new for k, (new, old) in pairs.items() if new != old
+        }
+        dropped = [w for g in ("model", "data") if g in changed for w in self._without_leaks(g)]
+        return [f"+exp={exp}", *(f"{k}={new}" for k, new in changed.items()), *dropped, *more]
 
-    def _preview(self) -> dict[str, Any]:
+    def _without_leaks(self, group: str) -> list[str]:
+        """Hydra would carry the experiment's options over to a choice that does not have them."""
+        choice = f"{group}={self.groups[group].value}"
+        carried = self._compose(f"+exp={self.exp.value}", choice)[group]
+        return [f"~{group}.{key}" for key in carried if key not in self._compose(choice)[group]]
+
+    def _config(self, words: list[str]) -> dict[str, Any]:
+        request = dataclasses.replace(self._request, overrides=words)
+        config = resolve(request, expand(request)[0])
+        require_suited(config)
+        return config
+
+    def _preview(self) -> None:
         self._start.disabled, self._charts = True, [Chart("step", "sparsity", note="")]
         try:
             words = self._words()
-            self.command = shlex.join(["python", "-m", "workbench.run", *self._flags, *words])
-            self._command.value = f"<code>{escape(self.command)}</code>"
-            config = self._compose(*words)
-            self._charts = schedule_charts(config)
+            arguments = shlex.join(["-m", "workbench.run", *self._flags, *words])
+            self.command = f"python {arguments}"
+            # A terminal may have another folder and another Python than the notebook.
+            whole = (
+                f"cd {shlex.quote(str(Path.cwd()))} && {shlex.quote(sys.executable)} {arguments}"
+            )
+            self._command.value = f'<code style="white-space:pre-wrap">{escape(whole)}</code>'
+            self._charts = schedule_charts(self._config(words))
         finally:
             self._grid.show(self._charts)
         self._start.disabled = self._job is not None
-        return config
+
+    def _offer_stopped(self) -> None:
+        """Those in the usual folder, and the latest run wherever it is. The newest is chosen."""
+        found = dict(find_runs(DEFAULT_PARENT)) if Path(DEFAULT_PARENT).is_dir() else {}
+        paths = [*found.values(), *([self.run.path] if self.run else [])]
+        stopped = {os.path.relpath(path): when for path in paths if (when := stopped_at(path))}
+        self.stopped.options = sorted(stopped, key=stopped.__getitem__, reverse=True)
+        self.stopped.index = 0 if stopped else None
+        self._resume.disabled = not stopped
 
     def _watch(self, job: Job) -> None:
         explorer, ended = None, False
@@ -224,39 +283,7 @@ class Launcher(View):
         finally:
             with self._changing():
                 self._job, self._stop.disabled = None, True
-                self._preview()
+                self._offer_stopped()
+                with contextlib.suppress(InputError):  # the outcome matters more than the form
+                    self._preview()
                 self._say(*job.outcome())
-
-
-def schedule_charts(config: dict[str, Any]) -> list[Chart]:
-    """Refuses a method, a pattern and a schedule that do not go together."""
-    settings = read_settings(config)
-    method = methods.make_method(build("method", settings.method, may_be_function=True))
-    pattern = parse_pattern(build_part("pattern", settings.pattern), settings.sparsity)
-    schedule = schedules.make_schedule(
-        build_part("schedule", settings.schedule), method.default_schedule()
-    )
-    refusals.check_pattern(method, schedule, pattern, "the model")
-    total = settings.trainer.steps
-    timeline = schedule._timeline(total, pattern.sparsity)
-    steps = np.unique(np.linspace(0, total, _POINTS).round().astype(int)).tolist()
-    sparse = [method._prunes and timeline.share(step) > 0 for step in steps]
-    due = [timeline.pattern(s, pattern).sparsity * on for s, on in zip(steps, sparse, strict=True)]
-    series = [Series("sparsity", steps, due)]
-    if isinstance(method, methods.RigL):
-        drops = [
-            method.drop_fraction * timeline.drop_factor(s) * on
-            for s, on in zip(steps, sparse, strict=True)
-        ]
-        series.append(Series("drop fraction", steps, drops, style=1))
-    rate = build("lr_schedule", settings.lr_schedule)
-    factors = [rate(*method._rate_clock(timeline, step, total)) for step in steps[:-1]]
-    return [
-        Chart("step", "scheduled sparsity", series, shares=True),
-        Chart(
-            "step",
-            "learning rate factor",
-            [Series("rate", steps[:-1], factors, style=2)],
-            shares=True,
-        ),
-    ]

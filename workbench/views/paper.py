@@ -59,7 +59,10 @@ def _draw_series(axes: Any, series: Series, categorical: bool) -> Any:
     x, y = [as_text(name) for name in series.x] if categorical else series.x, np.asarray(series.y)
     if series.kind == "bars":
         width = 0.8 if categorical or len(x) < 2 else float(np.diff(x).min())
-        return axes.bar(x, y, width, color=series.colour, alpha=0.75)
+        bars = axes.bar(x, y, width, color=series.colour, alpha=0.75)
+        if series.labels is not None:
+            axes.bar_label(bars, [*map(as_text, series.labels)], fontsize=7)
+        return bars
     if series.kind == "points":
         return axes.errorbar(x, y, series.spread, fmt="osD"[series.variant], color=series.colour)
     if series.spread is not None:

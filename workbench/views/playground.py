@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from workbench import backends
-from workbench._errors import BackendError, InputError, require_choice, require_int
+from workbench._errors import BackendError, InputError, require_choice, require_int, require_number
 from workbench._timing import interleave
 from workbench.backends.convolver import STOCK
 from workbench.native.problem import Problem
-from workbench.patterns import make_mask, parse_pattern
+from workbench.patterns import Pattern, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.patterns._stack import as_stack, rows
 from workbench.sparsity.statistics import sparsity as sparsity_of
@@ -49,6 +49,7 @@ def playground(
     Speed is the CPU kernel's forward product on `tokens` rows, with packing, against dense torch.
     """
     require_int("tokens", tokens)
+    require_number("sparsity", sparsity, 0, 1)
     if isinstance(source, str | os.PathLike):
         source = load_run(source).model()
     if isinstance(source, nn.Module):
@@ -77,12 +78,11 @@ class Playground(View):
     ) -> None:
         super().__init__()
         self._stacks, self._tokens, self.table = stacks, tokens, pandas.DataFrame()
-        once = {"continuous_update": False}
         self.layer = control(widgets.Dropdown, "Layer", 300, options=list(stacks), value=layer)
-        self.patterns = control(widgets.Text, "Patterns", 400, value=patterns, **once)
-        self.sparsity = control(
-            widgets.FloatSlider, "Sparsity", 270, value=sparsity, max=0.99, step=0.01, **once
+        self.patterns = control(
+            widgets.Text, "Patterns", 400, value=patterns, continuous_update=False
         )
+        self.sparsity = control(widgets.FloatText, "Sparsity", 140, value=sparsity, step=0.05)
         self._corners, self._grid = row(), Grid(columns=2, width=920, row_height=230)
         controls = [self.layer, self.patterns, self.sparsity]
         self.children = (row(*controls), self.message, self._corners, self._grid.widget)
@@ -91,39 +91,64 @@ class Playground(View):
             self._show()
 
     def _show(self) -> None:
-        stack = self._stacks[self.layer.value]
-        weight = rows(stack, channels_last=True).to("cpu", torch.float32).contiguous()
+        stack = self._stacks[self.layer.value].to("cpu", torch.float32)
+        weight = _matrix(stack)
         x = torch.randn(self._tokens, weight.shape[1], generator=torch.Generator().manual_seed(0))
         window = range(min(_CORNER, len(weight))), range(min(_CORNER, weight.shape[1]))
-        records, pictures = {}, []
-        for name in dict.fromkeys(self.patterns.value.replace(",", " ").split()):
-            pattern = parse_pattern(name)
-            pattern = pattern.at(self.sparsity.value) if is_adjustable(pattern) else pattern
-            mask = make_mask(weight.abs(), pattern)
+        patterns, unfit = self._patterns(*stack.shape[-2:])
+        zeros, records, pictures = sparsity_of(weight), {}, []
+        self._say(
+            f"Each picture is a corner of this {len(weight)} x {weight.shape[1]} weight. Speeds "
+            f"are measured with packing, on {len(x):,} tokens and {torch.get_num_threads()} "
+            "threads." + f" It is {zeros:.0%} zeros already." * (zeros >= _NOTICEABLE) + unfit
+        )
+        for name, pattern in patterns.items():
+            mask = _matrix(backends.MASKED.choose(stack, pattern))
+            pruned, energy = weight * mask, float(weight.square().sum())
             records[name] = {
-                "sparsity": 1 - float(mask.sum() / mask.numel()),
-                "kept_energy": float((weight * mask).square().sum() / weight.square().sum()),
-                "speed_vs_dense": self._speed(x, weight, weight * mask),
+                "sparsity": sparsity_of(pruned),
+                "kept_energy": float(pruned.square().sum()) / energy if energy else 1.0,
+                "speed_vs_dense": self._speed(x, weight, pruned),
             }
-            pictures.append(
-                Painter(Frame(mask.numpy(), weight.shape[1]), window, pattern, _SIDE).mask()
-            )
-            pictures[-1].title = f"{name}, {records[name]['sparsity']:.0%}"
-        if not records:
-            raise InputError("name a pattern or more, such as: 2:4 unstructured")
+            frame = Frame(mask.numpy(), stack.shape[-1])
+            pictures.append(Painter(frame, window, pattern, _SIDE).mask())
+            pictures[-1].title = f"{name}, {100 * records[name]['sparsity']:.3g}%"
         self.table, self._pictures = pandas.DataFrame.from_dict(records, orient="index"), pictures
         for old in self._corners.children:
             old.close()
         self._corners.children = [_captioned(picture.png(), picture.title) for picture in pictures]
+        names = [picture.title.replace(", ", "\n") for picture in pictures]
 
-        def bars(column: str, style: int) -> list[Series]:
-            return [Series(column, list(records), self.table[column].tolist(), "bars", style)]
+        def bars(column: str, style: int, form: str) -> list[Series]:
+            values = self.table[column].tolist()
+            return [
+                Series(column, names, values, "bars", style, labels=[*map(form.format, values)])
+            ]
 
+        x_label = "pattern, and its sparsity"
         self._charts = [
-            Chart("pattern", "share of the energy kept", bars("kept_energy", 0)),
-            Chart("pattern", "forward speed over dense", bars("speed_vs_dense", 1), level=1),
+            Chart(x_label, "share of the energy kept", bars("kept_energy", 0, "{:.3f}")),
+            Chart(
+                x_label, "forward speed over dense", bars("speed_vs_dense", 1, "{:.2f}x"), level=1
+            ),
         ]
         self._grid.show(self._charts)
+
+    def _patterns(self, outputs: int, reduction: int) -> tuple[dict[str, Pattern], str]:
+        """Those that `wb.sparsify` would apply to this weight, and why not the others."""
+        require_number("sparsity", self.sparsity.value, 0, 1)
+        patterns, unfit = {}, ""
+        for name in dict.fromkeys(self.patterns.value.replace(",", " ").split()):
+            pattern = parse_pattern(name)
+            if reason := pattern.objection(outputs, reduction):
+                unfit += f" {name} is left out: {reason}."
+            else:
+                patterns[name] = (
+                    pattern.at(self.sparsity.value) if is_adjustable(pattern) else pattern
+                )
+        if not patterns:
+            raise InputError(f"name a pattern or more, such as: 2:4 unstructured.{unfit}")
+        return patterns, unfit
 
     def _speed(self, x: Tensor, dense: Tensor, sparse: Tensor) -> float:
         try:
@@ -133,15 +158,13 @@ class Playground(View):
             return float("nan")
         p = Problem(len(x), 1, dense.shape[1], len(dense))
         works = [functools.partial(own.forward, p, x, weight, None) for own, weight in products]
-        zeros = sparsity_of(dense)
-        self._say(
-            f"Each picture is a corner of this {len(dense)} x {dense.shape[1]} weight. Speeds are "
-            f"measured with packing, on {len(x):,} tokens and {torch.get_num_threads()} threads."
-            + (f" It is {zeros:.0%} zeros already." if zeros >= _NOTICEABLE else "")
-        )
         return statistics.median(
             d / s for d, s in zip(*interleave(works, _ROUNDS, _SECONDS), strict=True)
         )
+
+
+def _matrix(stack: Tensor) -> Tensor:
+    return rows(stack, channels_last=True).contiguous()
 
 
 def _captioned(png: bytes, caption: str) -> widgets.HTML:

@@ -22,6 +22,7 @@ from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity.calibration import Calibration, LossFn, substituted
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.selection import Globs, select
+from workbench.sparsity.statistics import sparsity as sparsity_of
 from workbench.tracking.run import Run, load_run
 from workbench.training.given import IN_PYTHON
 from workbench.training.tasks import make_task
@@ -30,6 +31,7 @@ from workbench.views.grid import Grid
 from workbench.views.view import View, control
 
 _RUN_BATCHES = 4
+_NOTCHES = 50  # of the slider, in each power of ten
 
 
 def sensitivity(
@@ -76,7 +78,9 @@ def _of_run(run: Run) -> tuple[nn.Module, Iterable[Any], LossFn]:
 
 def _measure(
     data: Calibration, levels: list[Pattern], layers: Globs, exclude: Globs
-) -> tuple[pandas.DataFrame, float]:
+) -> tuple[pandas.DataFrame, float, int]:
+    """The trials, the unpruned loss, and the number of weights in the whole model."""
+
     def loss() -> float:
         return statistics.fmean(float(data.run(batch)) for batch in data.batches())
 
@@ -84,50 +88,48 @@ def _measure(
     with data.trial(evaluating=True), torch.no_grad():
         baseline = loss()
         for level in levels:
-            for candidate in (
-                c for c in select(data.model, level, layers, exclude) if not c.skipped
-            ):
-                layer = Layer(candidate, backends.MASKED)
-                with substituted({layer: layer.dense() * layer.best_mask()}):
-                    records.append(
-                        (
-                            layer.name,
-                            str(level),
-                            level.sparsity,
-                            loss() - baseline,
-                            layer.parameter.numel(),
-                        )
-                    )
+            candidates = select(data.model, level, layers, exclude)
+            for layer in (Layer(c, backends.MASKED) for c in candidates if not c.skipped):
+                pruned, pattern = layer.dense() * layer.best_mask(), layer.pattern
+                with substituted({layer: pruned}):
+                    rise = loss() - baseline
+                records.append(
+                    {
+                        "layer": layer.name,
+                        "pattern": str(pattern),
+                        "sparsity": sparsity_of(pruned),
+                        "loss_increase": rise,
+                        "weights": pruned.numel(),
+                        "target": pattern.sparsity,
+                    }
+                )
     if not records:
         raise InputError("the model has no layer that these patterns fit.")
-    table = pandas.DataFrame(
-        records, columns=["layer", "pattern", "sparsity", "loss_increase", "weights"]
-    )
-    return table, baseline
+    return pandas.DataFrame(records), baseline, sum(c.parameter.numel() for c in candidates)
 
 
 class Sensitivity(View):
-    """`table` is a DataFrame of every trial, and `tolerance` the control that `settings`
-    follows."""
+    """`table` is a DataFrame of every trial, whose `sparsity` is counted and whose `target` was
+    asked for. `tolerance` is the control that `settings` follows."""
 
-    def __init__(self, table: pandas.DataFrame, baseline: float) -> None:
+    def __init__(self, table: pandas.DataFrame, baseline: float, model_weights: int) -> None:
         super().__init__()
-        self.table, self._figure_columns = table, 2
+        self.table, self._figure_columns, self._model_weights = table, 2, model_weights
         rises = table["loss_increase"]
         rises = rises[(rises > 0) & (rises < math.inf)].tolist() or [1.0]
-        usual = statistics.median_low(rises)
-        span = {
-            "min": math.log10(min(rises)) - 1,
-            "max": math.log10(max(rises)) + 0.1,
-            "step": 0.02,
-        }
+        powers = sorted(map(math.log10, rises))
+        # A browser moves a slider to its nearest notch, and sends that back if updates are
+        # continuous. So it starts on a notch, and only a move by hand changes its value.
         self.tolerance = control(
             widgets.FloatLogSlider,
             "Rise in loss allowed for each layer",
             520,
-            value=usual,
+            value=10 ** (math.floor(statistics.median_low(powers) * _NOTCHES + 1) / _NOTCHES),
+            min=math.floor(powers[0]) - 1,
+            max=math.floor(powers[-1]) + 1,
+            step=1 / _NOTCHES,
             readout_format=".2g",
-            **span,
+            continuous_update=False,
         )
         self._grid, self._code = (
             Grid(columns=2, width=920, row_height=280, one_legend=True),
@@ -140,20 +142,24 @@ class Sensitivity(View):
             self._show()
 
     def settings(self, tolerance: float | None = None) -> dict[str, dict[str, Any]]:
-        """For `wb.sparsify(model, layers=...)`: each layer as sparse as it gets before its first
-        trial that costs more than `tolerance`. A layer that fails them all is left out."""
-        most = self.tolerance.value if tolerance is None else tolerance
-        chosen = {}
-        for name, trials in self.table.groupby("layer", sort=False):
+        """For `layers=` of `wb.sparsify` or `wb.train`: each layer as sparse as it gets before its
+        first trial that costs more than `tolerance`. A layer that fails them all is left out."""
+        trials = self._within(self.tolerance.value if tolerance is None else tolerance)
+        return {name: {"pattern": t.pattern, "sparsity": t.target} for name, t in trials.items()}
+
+    def _within(self, tolerance: float) -> dict[str, Any]:
+        return {
+            name: trial
+            for name, trials in self.table.groupby("layer", sort=False)
             for trial in itertools.takewhile(
-                lambda t: t.loss_increase <= most, trials.itertuples()
-            ):
-                chosen[name] = {"pattern": trial.pattern, "sparsity": trial.sparsity}
-        return chosen
+                lambda t: t.loss_increase <= tolerance, trials.itertuples()
+            )
+        }
 
     def _show(self) -> None:
-        settings, layers = self.settings(), dict(iter(self.table.groupby("layer", sort=False)))
-        chosen = {name: settings.get(name, {}).get("sparsity", 0.0) for name in layers}
+        within = self._within(self.tolerance.value)
+        layers = dict(iter(self.table.groupby("layer", sort=False)))
+        chosen = {name: within[name].sparsity if name in within else 0.0 for name in layers}
         curves, bars = [], []
         for style, (name, trials) in enumerate(layers.items()):
             short = f"{style + 1}: {name}"
@@ -175,11 +181,12 @@ class Sensitivity(View):
             ),
         ]
         self._grid.show(self._charts)
-        sizes = {name: trials["weights"].iloc[0] for name, trials in layers.items()}
-        overall = sum(sizes[name] * chosen[name] for name in layers) / sum(sizes.values())
+        overall = sum(t.weights * t.sparsity for t in within.values()) / self._model_weights
         self._say(
             f"The loss is {self._baseline:.4g} unpruned. These settings remove {overall:.1%} of "
-            "the weights. Pruning the layers together will cost more than any one alone."
+            "the model's weights. Pruning the layers together will cost more than any one alone."
         )
-        code = "".join(f"    {name!r}: {own},\n" for name, own in settings.items())
-        self._code.value = f'<pre style="line-height:1.4">layers = {{\n{escape(code)}}}</pre>'
+        code = "".join(f"    {name!r}: {own},\n" for name, own in self.settings().items())
+        advice = "# For wb.sparsify(..., layers=layers) or wb.train(..., layers=layers)"
+        code = f"{advice}\nlayers = {{\n{code}}}"
+        self._code.value = f'<pre style="line-height:1.4">{escape(code)}</pre>'

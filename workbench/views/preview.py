@@ -1,0 +1,72 @@
+"""What can be told of a config before it runs, without loading its data."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+from hydra.utils import get_object
+
+from workbench._build import build, build_part
+from workbench._errors import InputError, name_of
+from workbench.patterns import parse_pattern
+from workbench.sparsity import methods, refusals, schedules
+from workbench.training.settings import read_settings
+from workbench.views.charts import Chart, Series
+
+_POINTS = 400
+# The sizes that the shipped data of each task never gives a model.
+_LACKING = {
+    "next_token": {"in_features", "channels", "classes"},
+    "classification": {"vocab_size", "context"},
+}
+
+
+def require_suited(config: dict[str, Any]) -> None:
+    """Refuses a shipped model for images on shipped text, and the other way round."""
+    targets = [str(config[group].get("_target_")) for group in ("model", "data")]
+    if not all(target.startswith("workbench.") for target in targets):
+        return
+    try:
+        model, data = map(get_object, targets)
+    except (ImportError, ValueError) as error:
+        raise InputError(str(error)) from None
+    lacking = _LACKING.get(getattr(data, "task", ""), set())
+    if lacking.intersection(inspect.signature(model).parameters):
+        raise InputError(
+            f"the model {name_of(model)} does not suit the data {name_of(data)}. First choose an "
+            "experiment of the right kind, for images or for text, and then the model or the data."
+        )
+
+
+def schedule_charts(config: dict[str, Any]) -> list[Chart]:
+    """Refuses a method, a pattern and a schedule that do not go together."""
+    settings = read_settings(config)
+    method = methods.make_method(build("method", settings.method, may_be_function=True))
+    pattern = parse_pattern(build_part("pattern", settings.pattern), settings.sparsity)
+    schedule = schedules.make_schedule(
+        build_part("schedule", settings.schedule), method.default_schedule()
+    )
+    refusals.check_pattern(method, schedule, pattern, "the model")
+    total = settings.trainer.steps
+    timeline = schedule._timeline(total, pattern.sparsity)
+    steps = np.unique(np.linspace(0, total, _POINTS).round().astype(int)).tolist()
+    sparse = [method._prunes and timeline.share(step) > 0 for step in steps]
+    due = [timeline.pattern(s, pattern).sparsity * on for s, on in zip(steps, sparse, strict=True)]
+    series = [Series("sparsity", steps, due)]
+    if isinstance(method, methods.RigL):
+        drops = [
+            method.drop_fraction * timeline.drop_factor(s) * on
+            for s, on in zip(steps, sparse, strict=True)
+        ]
+        series.append(Series("drop fraction", steps, drops, style=1))
+    rate = build("lr_schedule", settings.lr_schedule)
+    factors = [rate(*method._rate_clock(timeline, step, total)) for step in steps[:-1]]
+    return [
+        Chart("step", "scheduled sparsity", series, shares=True),
+        Chart(
+            "step",
+            "learning rate factor",
+            [Series("rate", steps[:-1], factors, style=2)],
+            shares=True,
+        ),
+    ]
