@@ -7,9 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import workbench as wb
+from workbench.backends.cuda import reuse
 from workbench.models import GPT
 from workbench.training.hardware import GpuHardware
-from workbench.training.learner import Learner
+from workbench.training.learner import Learner, Switches
 from workbench.training.tasks import NextToken
 
 
@@ -18,6 +19,8 @@ class NoReading(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        if func is torch.ops.aten.index.Tensor:  # its tag is for a mask, whose trues are counted
+            waits = any(own is not None and own.dtype.itemsize == 1 for own in args[1])
         if waits:
             raise RuntimeError(f"{func} is a synchronizing operation")
         return func(*args, **kwargs or {})
@@ -44,7 +47,7 @@ def no_waiting(site, monkeypatch):
         yield
 
 
-def learner_on(site, precision, method="sr_ste", backend=None):
+def learner_on(site, precision, method="sr_ste", backend=None, accumulate=1):
     torch.manual_seed(0)
     model = GPT(16, context=8, width=32, depth=1).to(site.gpu.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
@@ -52,7 +55,8 @@ def learner_on(site, precision, method="sr_ste", backend=None):
         model, optimizer, method, "2:4t", exclude="head", backend=backend or site.backend
     )
     sparsifier._count_skipped_steps()
-    return Learner(model, optimizer, NextToken(), 1.0, GpuHardware(site.gpu, precision)), sparsifier
+    hardware, switches = GpuHardware(site.gpu, precision), Switches(accumulate)
+    return Learner(model, optimizer, NextToken(), 1.0, hardware, switches), sparsifier
 
 
 def counting(learner, steps):
@@ -87,6 +91,23 @@ def test_only_the_first_step_waits(site, monkeypatch, precision, method):
         for batch in batches:
             learner.step(batch)
     assert len(site.products) - before == 2 * 4 * 2
+
+
+def test_the_passes_of_a_step_share_each_packed_weight(site, monkeypatch):
+    once, packs = reuse.once, []
+
+    def counted(gpu, weight, what, make):
+        return once(gpu, weight, what, lambda: packs.append(what) or make())
+
+    monkeypatch.setattr(reuse, "once", counted)
+    counts = []
+    for accumulate in (1, 4):
+        learner, _ = learner_on(site, "bf16", accumulate=accumulate)
+        for batch in counting(learner, 2):
+            packs.clear()
+            learner.step(batch)
+        counts.append(len(packs))
+    assert counts[0] == counts[1] > 0
 
 
 def test_a_step_that_overflows_changes_no_weight_and_no_mask(site):

@@ -59,7 +59,7 @@ def compare(
     work: str, ours: list[Tensor], expected: list[Tensor], bf16_model: bool = False
 ) -> float:
     # Sums in two orders may round to neighbouring bf16 numbers. Through a model, that adds up.
-    limit = 2**-5 if bf16_model else 2**-7 if ours[0].dtype == torch.bfloat16 else 1e-4
+    limit = 2**-5 if bf16_model else max(torch.finfo(ours[0].dtype).eps, 1e-4)
     pairs = [(a.float(), b.float()) for a, b in zip(ours, expected, strict=True)]
     errors = torch.stack([(a - b).abs().max() / b.abs().max().clamp(1e-30) for a, b in pairs])
     error = errors.max().item()

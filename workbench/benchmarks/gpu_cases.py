@@ -18,7 +18,7 @@ from workbench.native import cuda
 from workbench.native.gpu import Gpu
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
 from workbench.patterns import make_mask
-from workbench.training.hardware import GpuHardware
+from workbench.training.hardware import PRECISIONS, GpuHardware
 
 _OF_TENSOR_CORES = "forward", "layer", "activation", "patterns", "step", "graphs"
 GROUPS = {
@@ -37,7 +37,8 @@ _RECIPES = {
     "blocks": {Recipe("block:64x64", 0.9): 3.0},
 }
 SIZES = Sizes(13_008, ((4096, 1024), (1024, 4096)), width=1024, depth=4, context=271)
-_DTYPE = torch.bfloat16
+_PRECISION = "bf16"
+_DTYPE = PRECISIONS[_PRECISION]
 _REPEATS = 20  # in one graph, so that launching it does not count
 _BEYOND_L2 = 200_000_000  # bytes
 
@@ -88,7 +89,7 @@ def _product(gpu: Gpu, name: str, shape: Shape, tokens: int) -> Case:
 
 
 def cases(group: str, sizes: Sizes, gpu: Gpu, name: str) -> Iterator[Case]:
-    hardware, target = GpuHardware(gpu, "bf16"), H100_TARGETS.get(group)
+    hardware, target = GpuHardware(gpu, _PRECISION), H100_TARGETS.get(group)
     if group in ("step", "graphs"):
         case = step_case(sizes, name, hardware, graphs=group == "graphs")
         yield replace(case, h100_target=target)

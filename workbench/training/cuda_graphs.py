@@ -37,7 +37,7 @@ class GraphedPasses:
         self._modules = list(self._model.modules())
         self._parameters = list(self._model.parameters())
         self._arrangement: object = None
-        self._buffers: dict[tuple[int, str], Tensor] = {}
+        self._masks: dict[int, Tensor] = {}
 
     def describe(self) -> dict[str, int]:
         """`graphs` is how many the last replayed pass took: 2, unless the model breaks them up."""
@@ -50,10 +50,10 @@ class GraphedPasses:
         if arrangement != self._arrangement:
             # A back end's first use waits for the GPU, and may keep tensors. In torch's own
             # warm-up those would come from the graphs' memory.
-            self._arrangement, self._since_replay = arrangement, 0
+            self._arrangement, self._since_replay, self._masks = arrangement, 0, {}
             with torch.compiler.set_stance("force_eager"):
                 return one_pass()
-        self._steady_rules([setup for _, setup in setups])
+        self._steady_masks([setup for _, setup in setups])
         torch.compiler.cudagraph_mark_step_begin()
         with self._gradients_kept():
             metrics = {name: value.clone() for name, value in one_pass().items()}
@@ -65,17 +65,14 @@ class GraphedPasses:
             if isinstance(module, Accelerated):
                 yield from ((module, setup) for setup in module._sparse.values())
 
-    def _steady_rules(self, setups: list[Setup]) -> None:
-        """A method makes its backward rule anew each step, and a graph reads fixed addresses."""
+    def _steady_masks(self, setups: list[Setup]) -> None:
+        """A method makes its backward mask anew each step, and a graph reads a fixed address."""
         for index, setup in enumerate(setups):
-            for name, value in vars(setup.backward).items() if setup.backward else ():
-                if isinstance(value, Tensor):
-                    setattr(setup.backward, name, self._in_buffer((index, name), value))
-
-    def _in_buffer(self, key: tuple[int, str], value: Tensor) -> Tensor:
-        if (buffer := self._buffers.get(key)) is None or buffer.shape != value.shape:
-            buffer = self._buffers[key] = torch.empty_like(value, device=self._gpu.device)
-        return buffer if buffer is value else buffer.copy_(value, non_blocking=True)
+            if (rule := setup.backward) is not None and rule.mask is not None:
+                if index not in self._masks:
+                    self._masks[index] = torch.empty_like(rule.mask)
+                if rule.mask is not self._masks[index]:
+                    rule.mask = self._masks[index].copy_(rule.mask)
 
     @contextlib.contextmanager
     def _gradients_kept(self) -> Iterator[None]:

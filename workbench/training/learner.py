@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from workbench._errors import require_choice
+from workbench.backends.cuda import reuse
 from workbench.data._source import Batch
 from workbench.training import blocks, cuda_graphs
 from workbench.training.hardware import Hardware
@@ -93,6 +94,16 @@ class Learner:
     def backward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """Leaves the true gradient in place, and returns the loss and the task's other metrics."""
         self.optimizer.zero_grad()
+        # A graph packs for itself, and nothing that it allocates may outlive it.
+        shares = self._switches.accumulate > 1 and self.hardware.gpu and not self.graphs
+        with reuse.unchanged(self.model.parameters() if shares else ()):
+            totals = self._passes(batch)
+        self.scaler.unscale_(self.optimizer)
+        if self.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm, foreach=True)
+        return totals.pop("loss"), totals
+
+    def _passes(self, batch: Batch) -> dict[str, Tensor]:
         count, replicated = self._switches.accumulate, self._switches.replicated
         totals: dict[str, Tensor] = {}
         for index in range(count):
@@ -106,10 +117,7 @@ class Learner:
                 metrics = self.graphs.run(one_pass) if self.graphs else one_pass()
             for name, value in metrics.items():
                 totals[name] = totals[name] + value if name in totals else value
-        self.scaler.unscale_(self.optimizer)
-        if self.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm, foreach=True)
-        return totals.pop("loss"), totals
+        return totals
 
     def _pass(self, batch: Batch, share: float) -> dict[str, Tensor]:
         again, plain = self._recomputation, contextlib.nullcontext()
