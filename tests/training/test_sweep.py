@@ -9,6 +9,8 @@ import pytest
 import workbench as wb
 from tests.processes import TINY
 from workbench.training.command import run_command
+from workbench.training.config import Request
+from workbench.training.expansion import expand
 
 QUICK = (*TINY, "trainer.steps=2", "backend=masked")
 
@@ -72,6 +74,12 @@ def test_an_experiment_file_may_hold_the_sweep():
     run_command(["--config-dir", "mine", "+exp=grid", *QUICK[1:]])
     configs = [wb.load_run(path).config for path in summaries()]
     assert sorted((own["pattern"], own["seed"]) for own in configs) == [("2:4", 3), ("2:4", 4)]
+
+
+def test_the_largest_sweep_expands_and_keeps_other_words_as_typed():
+    words = ["name=1.10", "seed=range(0,100)", "optimizer.lr=range(0,100)"]
+    jobs = expand(Request(words, True, None, None, "config", []))
+    assert len(jobs) == 10_000 and jobs[-1] == ["name=1.10", "seed=99", "optimizer.lr=99"]
 
 
 def test_a_record_from_a_later_version_is_refused():

@@ -60,9 +60,14 @@ def test_a_job_that_diverges_ends_the_search_unless_failures_are_allowed():
         (f"{RATE} +maximise=test/accuracy", "only a validation metric"),
         (f"{RATE} +minimise=eval/loss hydra.sweeper.direction=maximize", "gives the direction"),
         (f"{RATE} +minimise=eval/loss hydra.sweeper.n_trials=1000000000", "from 1 to 10000"),
+        (f"{RATE} +minimise=eval/loss hydra.sweeper.storage=sqlite:///a", "leave out"),
         ("+minimise=eval/loss", "nothing to search"),
         ("+minimise=eval/loss seed=0,1", "the luckiest"),
-        ("+minimise=eval/loss optimizer.lr=tag(log,interval(0,1))", "Optuna refuses"),
+        pytest.param(
+            "+minimise=eval/loss optimizer.lr=tag(log,interval(0,1))",
+            "Optuna refuses",
+            marks=pytest.mark.processes,
+        ),
     ],
 )
 def test_a_bad_search_runs_nothing(words, message):

@@ -75,7 +75,7 @@ class Datasets:
                 "on it cannot be repeated or resumed exactly. Draw from the global generator of "
                 "torch, NumPy or `random`, and not from one of its own."
             )
-        if has_channels_last(shape := getattr(first[0], "shape", ())) and not sizes:
+        if torch.is_tensor(first[0]) and has_channels_last(shape := first[0].shape) and not sizes:
             warn(
                 f"{type(train).__name__} gives inputs of shape {tuple(shape[1:])}, which torch "
                 f"takes for {shape[1]} channels. For an image, return x.permute(2, 0, 1). If the "

@@ -1,6 +1,7 @@
 """Lists a user's folder without what editors, archivers and file managers leave in it."""
 
 import collections
+import os
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,8 +34,8 @@ def files_in(folder: Path) -> list[Path]:
 
 def _require_no_loop(folder: Path) -> None:
     if folder.is_symlink():
-        target = folder.resolve()
-        if any(above.resolve().is_relative_to(target) for above in folder.parents):
+        target, way = folder.resolve(), Path(os.path.normpath(folder.absolute()))
+        if any(above.resolve().is_relative_to(target) for above in way.parents):
             raise InputError(
                 f"{folder} is a link back to {target}, whose files would be read again and again. "
                 "Remove the link."

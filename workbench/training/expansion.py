@@ -29,7 +29,10 @@ def expand(request: Request) -> list[list[str]]:
         jobs = BasicSweeper.split_arguments(parsed, None)[0]
     if not jobs:
         raise InputError(f"there are no jobs: one of {' '.join(request.overrides)} has no values.")
-    return jobs
+    # Hydra writes each value out anew, and so makes 1.1 of a name that was typed as 1.10.
+    last = {own.get_key_element(): own for own in parsed}.values()
+    typed = [None if own.is_sweep_override() else own.input_line for own in last]
+    return [[own or word for own, word in zip(typed, job, strict=True)] for job in jobs]
 
 
 def first_job(request: Request) -> list[str]:

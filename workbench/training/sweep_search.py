@@ -31,7 +31,7 @@ def run_search(request: Request, config: DictConfig) -> None:
     _check(options, searched)
     fixed = [word for word in words.values() if word not in searched]
     options.direction, options.params = _GOALS[goal], None
-    if options.storage is None and options.sampler.get("seed", 0) is None:
+    if options.sampler.get("seed", 0) is None:
         options.sampler.seed = 0  # the same command then asks for the same jobs, and skips them
     trials = _Trials(request, config, [*fixed, f"~{goal}"], metric)
     try:
@@ -84,6 +84,11 @@ def _check(options: DictConfig, searched: Sequence[str]) -> None:
             raise InputError(f"{own.input_line}: Optuna takes no glob. List the choices.")
         if getattr(own.value(), "shuffle", False):
             require_few([own])
+    if options.storage is not None:  # the plug-in needs Optuna 2, which fails on SQLAlchemy 2
+        raise InputError(
+            "leave out hydra.sweeper.storage. The runs are the search's record, and the same "
+            "command goes on from them."
+        )
     if options.sampler._target_.endswith(".GridSampler"):
         raise InputError("for a grid, leave out hydra/sweeper=optuna: -m runs every combination.")
 
