@@ -96,10 +96,11 @@ def _compile(command: list[str], sources: Path, arch: str, library: Path) -> Non
     parts = count_parts(arch, cores, memory.free_bytes(torch.device("cpu")))
     say(f"compiling the CUDA kernels for {arch} (once, about {4 if arch == 'sm_90a' else 1} min)")
     # The slow ones start first.
-    units = {
+    units: dict[str, tuple[Path, list[str]]] = {
         f"GEMMs {part + 1}": (sources / _PART, [f"-DWB_PART={part}", f"-DWB_PARTS={parts}"])
         for part in range(parts)
-    } | {path.name: (path, []) for path in small_sources(sources)}
+    }
+    units |= {path.name: (path, []) for path in small_sources(sources)}
     objects = [library.with_name(f"{index}.o") for index in range(len(units))]
     with ThreadPoolExecutor(cores) as pool:
         jobs = {

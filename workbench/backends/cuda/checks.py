@@ -16,7 +16,7 @@ from workbench.patterns import NM
 
 if TYPE_CHECKING:
     from workbench.backends.cuda.cusparselt import CusparseltBackend
-    from workbench.backends.cuda.cutlass import CutlassBackend
+    from workbench.backends.cuda.cutlass import Check, CutlassBackend
 
 _SHAPE = 134, 261  # ragged, and several blocks each way
 _SOURCES = [(source, dtype) for dtype in ELEMENTS for source in (dtype, torch.float32)]
@@ -57,7 +57,7 @@ def _both_products(
         packed = backend.kernels.pack(own, rule, dtype, across)
         for operand, matrix, dense in ((packed, own, meant), (across, own.T, meant.T)):
             x, bias = _integers(19, dense.shape[1], 1), _integers(1, len(dense), 2)[0]
-            check = "on the device" if mend else None
+            check: Check = "on the device" if mend else None
             y = backend.product(x.to(device, dtype), operand, matrix, bias.to(device, dtype), check)
             backend.require_equal(y, x @ dense.T + bias, f"{part}, {source} to {dtype}")
             flagged = cuda.overfull_flags(operand, *own.shape).any()
