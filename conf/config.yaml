@@ -26,6 +26,7 @@ resume: null
 init_from: null
 init_with: weights
 callbacks: null
+trust: false
 
 shrink:
   at: null

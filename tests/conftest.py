@@ -16,6 +16,11 @@ if "WORKBENCH_TEST_GPU" not in os.environ:  # which `make gpu-check` sets
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
+def pytest_configure(config):
+    """The smallest language models are mostly embeddings, and rightly say so."""
+    config.addinivalue_line("filterwarnings", "ignore:only .* weights can be pruned")
+
+
 @pytest.fixture(autouse=True)
 def _own_folder_and_seed(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.utils import get_object
 
-from workbench._errors import InputError, about, name_of, require_options
+from workbench._errors import InputError, about, is_out_of_memory, name_of, require_options
 
 
 def not_a_group(group: str, node: Any) -> InputError:
@@ -55,6 +55,8 @@ def build(
         except InputError:
             raise
         except (ValueError, TypeError, IndexError, RuntimeError) as error:  # torch's own checks
+            if is_out_of_memory(error):
+                raise InputError(f"there is not enough memory for {own}.") from error
             raise InputError(f"{name_of(target)} refused {own}: {error}") from error
 
 

@@ -60,6 +60,12 @@ def needing_extra(extra: str, what: str) -> Iterator[None]:
         ) from None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for a GPU's lack of it, and only words for the host's."""
+    words = ("can't allocate memory", "out of memory", "size calculation overflowed", "bad_alloc")
+    return isinstance(error, MemoryError) or any(own in str(error) for own in words)
+
+
 def name_of(function: Any) -> str:
     """What to call a user's function, partial function or object."""
     function = getattr(function, "func", function)

@@ -1,7 +1,8 @@
-"""Writing a file so that a reader sees the old one or the new one, never a part."""
+"""Writing a file so that no reader sees a part of it, and checking it."""
 
 import contextlib
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +19,14 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def crc32(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            total = zlib.crc32(block, total)
+    return total
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -10,6 +10,7 @@ from workbench._command import run_and_exit
 from workbench._errors import InputError, warn
 from workbench.data._dataset import as_source
 from workbench.packing.export import export_model, require_free
+from workbench.tracking import trust
 from workbench.tracking.run import Run, load_run
 
 __all__ = ["export_model"]
@@ -25,7 +26,8 @@ def _export(words: Sequence[str]) -> None:
         "on validation data, and prints the sizes.",
     )
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run directory; the code that its config names is run")
+    add("run", metavar="RUN", help="a run directory")
+    add("--trust", action="store_true", help="run whatever code its config names")
     add("--out", metavar="FOLDER", help="default: RUN/export")
     add("--overwrite", action="store_true", help="replace an earlier export in that folder")
     options = parser.parse_args(words)
@@ -33,7 +35,9 @@ def _export(words: Sequence[str]) -> None:
     folder = run.path / "export" if options.out is None else Path(options.out).expanduser()
     require_free(folder, options.overwrite, "add --overwrite")
     _require_rebuildable(run)
-    model = run.model()
+    with trust.granted(options.trust):
+        trust.require_harmless(run.config.get("data"), run.path, "data")
+        model = run.model()
     if run.status != "finished":
         warn(f"the run's status is {run.status!r}, so these are the newest weights that it saved.")
     report = export_model(model, folder, _example_inputs(run), overwrite=options.overwrite)

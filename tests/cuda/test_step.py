@@ -102,7 +102,7 @@ def test_every_pass_gives_the_bits_of_plain_torch_on_the_cpu(fused, dtype, layou
     plain = step_trials.results(MASKED, *map(as_stack, start), pattern)
     for (part, result), (_, expected) in zip(ours, plain, strict=True):
         assert_same_bits(result, expected, part)
-    assert (fused.launched["restore"], fused.launched["census"]) == (4, 1)
+    assert (fused.launched["restore"], fused.launched["census"]) == (6, 2)
     assert fused.launched["select_in_rows"] + fused.launched["select_in_tiles"] == 4
     assert fused.launched["soft_threshold"] == 2 * (layout != "grouped")
 

@@ -1,8 +1,10 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 
 import workbench as wb
 from tests.processes import TINY
@@ -197,3 +199,47 @@ def test_it_works_inside_another_hydra_application():
     with initialize_config_dir(str(Path.cwd()), version_base="1.3"):
         assert wb.train(*TINY).status == "finished"
         assert compose("theirs").answer == 42
+
+
+@pytest.mark.parametrize("text", ["2024_01_15", "1.10", "007", "1e3", "true", "-0", "inf"])
+def test_names_and_paths_stay_as_they_were_typed(text):
+    keys = ["name", "out", "init_from", "exclude", "data.root", "wandb.group"]
+    lines = [f"{key}: {text}" for key in keys[:4]] + [f"data: {{root: {text}}}"]
+    in_a_file = experiment("\n".join([*lines, f"wandb: {{group: {text}, tags: [a, {text}]}}"]))
+    for words in ([*(f"{key}={text}" for key in keys), f"wandb.tags=[a, {text}]"], in_a_file):
+        config = composed(*words)
+        assert {OmegaConf.select(OmegaConf.create(config), key) for key in keys} == {text}
+        assert config["wandb"]["tags"] == ["a", text]
+
+
+def test_the_same_key_in_a_users_own_node_keeps_its_type():
+    assert composed(*experiment("model: {out: 10, name: 7}"))["model"]["out"] == 10
+
+
+def test_train_takes_any_key_as_a_python_value():
+    layers = {"blocks.*.mlp.up": {"pattern": "unstructured", "sparsity": np.float64(0.75)}}
+    run = wb.train(
+        *TINY,
+        layers={**layers, "blocks.0.mlp.down": wb.patterns.NM(1, 4)},
+        optimizer="sgd",
+        model={"width": 8},
+        trainer={"steps": 2},
+        schedule=wb.schedules.Constant(refresh_every=2),
+        name="${oc.env:HOME}",
+        out=Path("it's here"),
+        **{"optimizer.lr": 0.25},
+    )
+    found = {k: own["sparsity"] for k, own in run.summary["layers"].items() if not own["skipped"]}
+    assert found == {"blocks.0.mlp.up.weight": 0.75, "blocks.0.mlp.down.weight": 0.75}
+    config = run.config
+    assert (run.path.name, run.summary["step"], config["name"]) == (
+        "it's here",
+        2,
+        "${oc.env:HOME}",
+    )
+    assert (config["optimizer"]["_target_"], config["optimizer"]["lr"]) == ("torch.optim.SGD", 0.25)
+    assert (config["model"]["width"], config["schedule"]["refresh_every"]) == (8, 2)
+    assert wb.train(resume=run.path, trainer={"steps": 3}).config["name"] == "${oc.env:HOME}"
+    for keys, message in (({"sead": 1}, "Did you mean 'seed'"), ({"seed": {1}}, "cannot be writ")):
+        with pytest.raises(wb.InputError, match=message):
+            wb.train(*TINY, **keys)

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from workbench._errors import InputError, require_choice, require_int
+from workbench.models._widths import DEEPEST, WIDEST
+from workbench.native.memory import total_bytes
 from workbench.nn._relu2 import expect_sparse_input, input_backend, squared_relu
 
 # Of the hidden values, and the layer that will take them.
@@ -63,7 +66,12 @@ class Block(nn.Module):
 
 def require_shape(width: int, depth: int, heads: int) -> None:
     for name, size in (("width", width), ("depth", depth), ("heads", heads)):
-        require_int(name, size)
+        require_int(name, size, most=DEEPEST if name == "depth" else WIDEST)
+    if (size := 4 * 12 * depth * width**2) > total_bytes() and torch.empty(0).is_cpu:
+        raise InputError(
+            f"width={width} and depth={depth} make {size / 1e9:,.0f} GB of weights, and this "
+            f"machine has {total_bytes() / 1e9:,.0f} GB."
+        )
     if width % heads:
         nearest = max(1, round(width / heads)) * heads
         raise InputError(

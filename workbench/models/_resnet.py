@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from workbench._errors import require_int
 from workbench.models._cnn import convolution
-from workbench.models._widths import require_widths
+from workbench.models._widths import DEEPEST, require_widths
 
 
 class Block(nn.Module):
@@ -29,7 +29,7 @@ class ResNet(nn.Module):
     ) -> None:
         super().__init__()
         require_widths("widths", widths, least=1)
-        require_int("depth", depth)
+        require_int("depth", depth, most=DEEPEST)
         self.stem = convolution(channels, widths[0])
         self.stages = nn.Sequential()
         for index, width in enumerate(widths):

@@ -25,11 +25,16 @@ def free_bytes(device: torch.device) -> int:
     return min([_available(), *filter(None, (_left_in_cgroup(*own) for own in _CGROUP_FILES))])
 
 
+def total_bytes() -> int:
+    """Of the host."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def _available() -> int:
     try:
         return 1024 * _field(Path("/proc/meminfo"), "MemAvailable:")
     except (OSError, ValueError):  # not Linux
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return total_bytes()
 
 
 def _left_in_cgroup(limit: str, used: str, details: str, reclaimable: str) -> int | None:

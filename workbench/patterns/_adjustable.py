@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench._errors import InputError, name_of, require_int, require_number
 from workbench.patterns._ranking import kept_count, summable, take, top
-from workbench.patterns._stack import from_rows, from_tiles, rows, tiles
+from workbench.patterns._stack import LONGEST, from_rows, from_tiles, rows, tiles
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Block(Units):
     def __post_init__(self) -> None:
         super().__post_init__()
         for size in (self.rows, self.columns):
-            require_int(f"each side in pattern '{self}'", size)
+            require_int(f"each side in pattern '{self}'", size, most=LONGEST)
 
     def __str__(self) -> str:
         return f"block:{self.rows}x{self.columns}"
@@ -121,8 +121,12 @@ class Block(Units):
             return f"it is no larger than one {self.rows}x{self.columns} block"
         return None
 
+    def _sides(self, shape: torch.Size) -> tuple[int, int]:
+        """So that a small matrix is not padded out to a huge block."""
+        return max(1, min(self.rows, shape[-2])), max(1, min(self.columns, shape[-1]))
+
     def _pool(self, scores: Tensor) -> Tensor:
-        sums = tiles(scores, self.rows, self.columns, 0).sum((-2, -1), dtype=summable(scores))
+        sums = tiles(scores, *self._sides(scores.shape), 0).sum((-2, -1), dtype=summable(scores))
         return sums.flatten().div_(self._sizes(scores))
 
     def _sizes(self, stack: Tensor) -> int | Tensor:
@@ -137,7 +141,7 @@ class Block(Units):
 
     def _spread(self, units: Tensor, shape: torch.Size) -> Tensor:
         grid = *shape[:-2], -(-shape[-2] // self.rows), -(-shape[-1] // self.columns)
-        return from_tiles(units.view(*grid, 1, 1).expand(*grid, self.rows, self.columns), shape)
+        return from_tiles(units.view(*grid, 1, 1).expand(*grid, *self._sides(shape)), shape)
 
 
 @dataclass(frozen=True)

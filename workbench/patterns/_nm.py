@@ -8,10 +8,11 @@ from torch import Tensor
 
 from workbench._errors import InputError, require_choice, require_int
 from workbench.patterns import _kernels
-from workbench.patterns._stack import from_tiles, in_pieces, tiles
+from workbench.patterns._stack import LONGEST, from_tiles, in_pieces, tiles
 from workbench.patterns._tile_rules import greedy_in_tiles, largest_in_rows
 
 ALGORITHMS = ("greedy", "best")
+_WIDEST_TILE = 256  # its entries are visited one by one
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class NM:
     def __post_init__(self) -> None:
         require_choice("algorithm", self.algorithm, ALGORITHMS)
         require_int(f"N in pattern '{self}'", self.n)
-        require_int(f"M in pattern '{self}'", self.m)
+        require_int(
+            f"M in pattern '{self}'", self.m, most=_WIDEST_TILE if self.transposable else LONGEST
+        )
         if self.n > self.m:
             raise InputError(
                 f"pattern '{self}' keeps {self.n} of every {self.m}; N:M needs N <= M. "

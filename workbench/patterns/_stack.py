@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _PIECES, _LEAST_PIECE = 16, 2**16
+LONGEST = 2**16  # of a side of a group or a block
 BULK = 2**22  # scores; where each operator costs a launch, no piece is smaller
 
 

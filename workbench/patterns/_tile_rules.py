@@ -45,7 +45,8 @@ def _visit_with_one_word(order: Tensor, n: int, m: int, bits: int) -> Tensor:
     places = range(0, 2 * m * bits, bits)
     dtype = torch.int32 if places.stop < 32 else torch.int64
     ones = 2 ** torch.arange(0, places.stop, bits, dtype=dtype, device=order.device)
-    raises = (ones[:m, None] + ones[m:]).flatten()[order].movedim(-1, 0).contiguous()
+    by_entry, visits = (ones[:m, None] + ones[m:]).flatten(), order.movedim(-1, 0)
+    raises = by_entry.index_select(0, visits.flatten()).view(visits.shape)
     counts = torch.full_like(raises[0], sum(2 ** (bits - 1) - n << place for place in places))
     kept = []
     for step, full in zip(raises, raises * 2 ** (bits - 1), strict=True):

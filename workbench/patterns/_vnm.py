@@ -8,7 +8,7 @@ from torch import Tensor
 from workbench._errors import InputError, require_int
 from workbench.patterns._nm import NM
 from workbench.patterns._ranking import summable
-from workbench.patterns._stack import in_pieces, tiles
+from workbench.patterns._stack import LONGEST, in_pieces, tiles
 
 _LIVE = 4
 
@@ -24,7 +24,7 @@ class VNM:
 
     def __post_init__(self) -> None:
         for name, size in zip("VNM", (self.v, self.n, self.m), strict=True):
-            require_int(f"{name} in pattern '{self}'", size)
+            require_int(f"{name} in pattern '{self}'", size, most=LONGEST)
         if not self.n <= _LIVE <= self.m:
             raise InputError(
                 f"pattern '{self}' keeps {self.n} of {_LIVE} live columns among {self.m}; "
@@ -51,7 +51,7 @@ class VNM:
         dtype = summable(scores)
         scores = scores.to(dtype).clamp(min=torch.finfo(dtype).min)  # so above a dead column's
         live = NM(_LIVE, self.m)._by_rank(self._columns(scores).sum(-1))
-        live = live.repeat_interleave(self.v, -2)[..., : scores.shape[-2], :]
+        live = live.repeat_interleave(min(self.v, scores.shape[-2]), -2)[..., : scores.shape[-2], :]
         return NM(self.n, self.m)._by_rank(scores.masked_fill_(~live, -torch.inf))
 
     def holds(self, mask: Tensor) -> bool:
@@ -60,4 +60,4 @@ class VNM:
 
     def _columns(self, stack: Tensor) -> Tensor:
         """(..., block row, reduction, v)."""
-        return tiles(stack, self.v, 1, 0).squeeze(-1)
+        return tiles(stack, max(1, min(self.v, stack.shape[-2])), 1, 0).squeeze(-1)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from workbench._errors import InputError, require_type
 from workbench.nn._accelerated import as_stock
@@ -75,8 +78,8 @@ class Calibration:
         leaves = [weight.requires_grad_() for weight in weights.values()]
         with self.trial(), substituted(weights):
             for batch in self.batches():
-                loss = self.loss(batch)
-                (loss if of is None else of(loss)).backward(inputs=leaves)
+                loss = self.loss(batch) if of is None else of(self.loss(batch))
+                torch.autograd.backward(edges([loss]), torch.ones_like(loss), inputs=edges(leaves))
         sums = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
         for leaf in leaves:
             leaf.grad = None
@@ -93,6 +96,7 @@ class Calibration:
                 torch.random.fork_rng(gpus),
                 torch.inference_mode(False),
                 torch.enable_grad(),
+                _never_reentrant(),
                 _unfused(any(isinstance(module, nn.RNNBase) for module in modules)),
             ):
                 stack.enter_context(manager)
@@ -107,6 +111,11 @@ class Calibration:
             yield
 
 
+def edges(tensors: Iterable[Tensor]) -> list[GradientEdge]:
+    """Given tensors, autograd would set any TorchFunctionMode aside for what it recomputes."""
+    return list(map(get_gradient_edge, tensors))
+
+
 @contextlib.contextmanager
 def substituted(weights: Mapping[Layer, Tensor]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -115,6 +124,19 @@ def substituted(weights: Mapping[Layer, Tensor]) -> Iterator[None]:
                 table: Any = use.module._parameters
                 stack.callback(table.__setitem__, use.attribute, table[use.attribute])
                 table[use.attribute] = weight
+        yield
+
+
+@contextlib.contextmanager
+def _never_reentrant() -> Iterator[None]:
+    """Reentrant checkpointing hides its weights from autograd, and allows no second derivative.
+    The other kind computes the same. Either runs the model again in the backward pass, so
+    `substituted` must last through that."""
+
+    def apply(function: Callable[..., Any], same_random: bool, *inputs: Any) -> Any:
+        return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=same_random)
+
+    with mock.patch.object(CheckpointFunction, "apply", apply):
         yield
 
 

@@ -1,6 +1,6 @@
 """Takes layers through their schedule, one optimizer step at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -149,6 +149,7 @@ class Driver:
                 optimizers.forget_entries(layer.optimizer(), layer.parameter, mask & ~layer.mask)
             layer.set_mask(mask)
             if not self.method.straight_through:
+                optimizers.mask_other_iterates(layer.optimizer(), layer.parameter, mask)
                 layer.kept_when_pruned = statistics.kept(layer.census())
             if values is not None:
                 layer.weight.copy_(torch.where(mask, values, layer.weight))
@@ -203,6 +204,28 @@ def require_same_parameter(layer: Layer) -> None:
             f"{layer.name} was replaced after wb.sparsify, so its mask no longer holds. Do what "
             "replaces parameters (fully_shard, load_state_dict(assign=True)) first, then sparsify."
         )
+
+
+def warn_if_unmasked(layers: Iterable[Layer], doing: str) -> None:
+    """Weights that are as sparse under another mask, as an earlier checkpoint's are, pass."""
+    broken = []
+    for layer in layers:
+        if layer.sparse and not (layer.exposed or layer.leak or layer.weight.is_meta):
+            layer.follow_parameter()
+            if torch.count_nonzero(layer.weight) > _room(layer):
+                broken.append(layer.name)
+    if broken:
+        warn(
+            f"{doing} weights that do not obey their masks: {', '.join(broken)}. Something has "
+            "written to them since the last step, as an average or a schedule-free optimizer's "
+            "eval() does. To prune them again, give wb.sparsify the Sparsifier's masks()."
+        )
+
+
+def _room(layer: Layer) -> Tensor:
+    """The most non-zeros that any of the layer's masks could have here."""
+    kept = torch.count_nonzero(layer.mask)
+    return kept.clamp(min=round((1 - layer.pattern.sparsity) * layer.mask.numel()))
 
 
 def _warn_of_other_mask(layer: Layer) -> None:

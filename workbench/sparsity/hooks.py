@@ -77,12 +77,12 @@ def _counts(optimizer: Optimizer, stepper: Stepper) -> bool:
 
 
 class LoadHook:
-    """A module's post-load hook that does nothing in a deep copy or a pickle of the module."""
+    """A hook on a module's loading or saving that does nothing in a copy or a pickle of it."""
 
     def __init__(self, callback: Callable[[], None] | None = None) -> None:
         self._callback = callback
 
-    def __call__(self, module: torch.nn.Module, incompatible_keys: object) -> None:
+    def __call__(self, module: torch.nn.Module, *details: object) -> None:
         if self._callback is not None:
             self._callback()
 

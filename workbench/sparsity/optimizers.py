@@ -24,6 +24,13 @@ def forget_entries(optimizer: Optimizer | None, parameter: Tensor, entries: Tens
             shards.local(value).masked_fill_(entries, 0)
 
 
+def mask_other_iterates(optimizer: Optimizer | None, parameter: Tensor, mask: Tensor) -> None:
+    """A schedule-free optimizer's `z` and ASGD's `ax` are weights too, and may be swapped in."""
+    for name, value in optimizer.state.get(parameter, {}).items() if optimizer else ():
+        if name in ("z", "ax") and isinstance(value, Tensor) and value.shape == parameter.shape:
+            shards.local(value).masked_fill_(~mask, 0)
+
+
 def forget_all(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, torch.optim.Adagrad):
         optimizer.state.clear()  # each makes its state afresh on the next step

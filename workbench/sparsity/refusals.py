@@ -11,7 +11,7 @@ from workbench.sparsity import placement, statistics
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.methods import Method
 from workbench.sparsity.schedules import Constant, Schedule
-from workbench.sparsity.selection import Candidate
+from workbench.sparsity.selection import EXCLUDED, NOT_SELECTED, Candidate
 from workbench.sparsity.timeline import Timeline
 
 _NOTICEABLE = 0.01  # between the sparsity asked for and that of the masks given
@@ -79,6 +79,7 @@ def warn_of_surprises(
         if candidate.unfit:
             shape = tuple(candidate.parameter.shape)
             warn(f"{candidate.name}, of shape {shape}, stays dense: {candidate.skipped}.")
+    _warn_if_most_is_skipped(candidates, layers)
     changed = filter(method._changes_backward, layers)
     if exact := [layer.name for layer in changed if placement.without_backward_rule(layer)]:
         warn(
@@ -92,3 +93,19 @@ def warn_of_surprises(
         found = sum(statistics.sparsity(given[x.name]) * x.parameter.numel() for x in masked) / size
         if abs(found - asked) > _NOTICEABLE:
             warn(f"the masks given are {found:.1%} sparse, not {asked:.1%}, and will stay so.")
+
+
+def _warn_if_most_is_skipped(candidates: Sequence[Candidate], layers: Sequence[Layer]) -> None:
+    """Of the weights that the user has not left out."""
+    wanted = [c for c in candidates if c.skipped not in (EXCLUDED, NOT_SELECTED)]
+    skipped = [c for c in wanted if c.skipped]
+    left, size = (sum(c.parameter.numel() for c in own) for own in (skipped, wanted))
+    if left > size / 2:
+        removed = sum(layer.target.sparsity * layer.parameter.numel() for layer in layers)
+        whole = sum(c.parameter.numel() for c in candidates)
+        largest = max(skipped, key=lambda c: c.parameter.numel())
+        warn(
+            f"only {(size - left) / whole:.1%} of the model's weights can be pruned, so it will be "
+            f"{removed / whole:.1%} sparse. The largest that stays dense is {largest.name}: "
+            f"{largest.skipped}. report() lists the rest, and `exclude` accepts them."
+        )

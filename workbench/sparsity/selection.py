@@ -18,6 +18,8 @@ from workbench.patterns import Pattern, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity import registry
 
+EXCLUDED, NOT_SELECTED = "excluded", "not selected"
+
 Globs = str | Iterable[str] | None
 LayerSettings = Mapping[str, str | float | Pattern | Mapping[str, Any] | None]
 
@@ -94,9 +96,9 @@ def select(
     for candidate in candidates:
         matching = [glob for glob in wanted if candidate.matches(glob)]
         if any(candidate.matches(glob) for glob in unwanted):
-            candidate.skipped = "excluded"
+            candidate.skipped = EXCLUDED
         elif wanted and not matching:
-            candidate.skipped = "not selected"
+            candidate.skipped = NOT_SELECTED
         else:
             if patterns:
                 candidate.pattern, candidate.own_sparsity = patterns[matching[-1]]

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from workbench._errors import InputError, name_of
 from workbench.sparsity import convert, placement, refusals, saved, shards, statistics, watch
-from workbench.sparsity.driver import Driver
+from workbench.sparsity.driver import Driver, warn_if_unmasked
 from workbench.sparsity.hooks import LoadHook, hook_optimizer
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.report import LayerReport, Report
@@ -48,6 +48,8 @@ class Sparsifier:
             for driver in drivers:
                 for layer in driver.layers:
                     self._hook_layer(driver, layer)
+            check = LoadHook(lambda: warn_if_unmasked(self._layers.values(), "saving"))
+            self._handles.append(self._context.model.register_state_dict_pre_hook(check))
         for candidate in self._unpruned():
             placement.install_unpruned(candidate, self._backend)
         for optimizer, driver in zip(optimizers, drivers, strict=False):
@@ -119,6 +121,11 @@ class Sparsifier:
         """
         conversions = convert.plan(list(self._layers.values()), {} if mapping is None else mapping)
         if self._active:
+            warn_if_unmasked(self._settled().values(), "finalizing")
+        return convert.carry_out(self._release(), conversions)
+
+    def _release(self) -> nn.Module:
+        if self._active:
             for layer in self._settled().values():
                 if layer.sparse:
                     self._method._finalize(layer)
@@ -130,7 +137,7 @@ class Sparsifier:
                 handle.remove()
             watch.remove(self)
             self._active = False
-        return convert.carry_out(self._context.model, conversions)
+        return self._context.model
 
     def __repr__(self) -> str:
         return (

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from workbench import backends
 from workbench._errors import InputError, require_choice, require_int, require_type, warn
+from workbench.backends import rules
 from workbench.patterns import _parse, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity import (
@@ -102,7 +103,10 @@ def sparsify(
         reasons = "; ".join(f"{c.name} ({c.skipped})" for c in candidates[:8])
         raise InputError(f"there is no layer to prune: {reasons or 'the model has no weights'}.")
     slicing.assign(candidates, serialization, memory_budget)
-    chosen = [Layer(c, backends.resolve(backend, c.parameter.device)) for c in selected]
+    chosen = [
+        Layer(c, backends.resolve(backend, c.parameter.device, rules.of(c.pattern)))
+        for c in selected
+    ]
     given = _checked_masks({} if masks is None else masks, chosen, method)
     for layer in chosen:
         refusals.check_pattern(method, schedule, layer.target, layer.name)
@@ -211,7 +215,7 @@ def _start(drivers: list[Driver], candidates: list[Candidate], given: dict[str, 
     if method._prunes:
         refusals.warn_of_surprises(method, candidates, list(layers.values()), given)
     for sparsifier in earlier:
-        sparsifier.finalize()
+        sparsifier._release()
     for old, new in inherited.items():
         old.release()
         new.latent = new.written = None

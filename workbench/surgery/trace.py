@@ -97,7 +97,7 @@ class Example:
 
     def _run(self, recorder: "_Recorder") -> list[Tensor]:
         inputs = dict(self.inputs) if isinstance(self.inputs, Mapping) else self.inputs
-        inputs = tree_map_only(Tensor, Tensor.clone, inputs)
+        inputs = tree_map_only(Tensor, _plain_copy, inputs)
         spread = type(inputs) in (tuple, list)  # a PackedSequence is a tuple too
         with recorder:
             if isinstance(inputs, dict):
@@ -188,6 +188,11 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
                 stack.callback(table.clear)
             module.training = False
         yield
+
+
+def _plain_copy(tensor: Tensor) -> Tensor:
+    """A subclass wraps each result in a new object, which no recorded operator has made."""
+    return (tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)).clone()
 
 
 def _tensors_in(output: Any, seen: set[int]) -> Iterator[Tensor]:

@@ -9,19 +9,18 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from workbench._errors import InputError
+from workbench._errors import InputError, warn
 from workbench._files import write_atomically
 from workbench.sparsity import shards
 from workbench.sparsity.sparsifier import Sparsifier
-from workbench.tracking import checkpoints, history
+from workbench.tracking import checkpoints, final_weights, history
 from workbench.tracking.environment import describe_environment
 from workbench.tracking.lock import locked
 from workbench.tracking.matrices import orientations
-from workbench.tracking.run import FORMAT, Run
+from workbench.tracking.run import FORMAT, DamagedSummary, Run
 from workbench.tracking.snapshots import step_file, steps_in, thin, write_snapshot, write_weights
 
 DEFAULT_PARENT = "runs"
@@ -30,8 +29,15 @@ _AT_THE_END = ("test/", "speed/vs_dense")
 
 def require_free(out: str) -> None:
     path = Path(out).expanduser()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and not (path.is_dir() and all(map(_is_left_over, path.iterdir()))):
         raise _taken(out)
+
+
+def _is_left_over(file: Path) -> bool:
+    """From a run that ended before it had written its config."""
+    if file.name in ("metrics.jsonl", ".lock"):
+        return file.is_file() and not file.stat().st_size
+    return file.match(".config.yaml.*.tmp")
 
 
 def _taken(out: str) -> InputError:
@@ -42,20 +48,22 @@ def _taken(out: str) -> InputError:
     )
 
 
-def claim(out: str | None, name: str) -> Path:
-    """A directory that is this run's alone, even if several processes ask at once."""
+@contextlib.contextmanager
+def claimed(out: str | None, name: str) -> Iterator[Path]:
+    """A directory that is this run's alone, even if several processes ask at once. It is locked."""
     try:
-        if out is not None:
+        if out is None:
+            path = next(filter(_try_claim, map(Path.absolute, fresh_paths(name))))
+        else:
             require_free(out)
-            path = Path(out).expanduser().absolute()
-            if not _try_claim(path):
-                raise _taken(out)
-            return path
-        return next(filter(_try_claim, map(Path.absolute, fresh_paths(name))))
+            _try_claim(path := Path(out).expanduser().absolute())
     except OSError as error:
         raise InputError(
             f"cannot create the run directory ({error}). Choose another `out`."
         ) from None
+    with locked(path):
+        require_free(out or str(path))  # another process may have come and gone meanwhile
+        yield path
 
 
 def fresh_paths(name: str) -> Iterator[Path]:
@@ -90,7 +98,7 @@ class RunDirectory:
         self, path: Path, config: dict[str, Any], hardware: Mapping[str, Any], writes: bool = True
     ) -> None:
         self.path, self._writes = path, writes
-        self._rows = path / "metrics.jsonl"
+        self._rows, self.rows_written = path / "metrics.jsonl", 0
         self.summary: dict[str, Any] = {
             "format": FORMAT,
             "status": "running",
@@ -103,7 +111,10 @@ class RunDirectory:
         for draft in [*path.glob(".*.tmp"), *path.glob("*/.*.tmp")]:  # of a process that was killed
             draft.unlink()
         if (path / "summary.json").exists():
-            self.summary |= Run(path).summary
+            try:
+                self.summary |= Run(path).summary
+            except DamagedSummary:
+                warn(f"{path / 'summary.json'} is damaged, and is made again from the metrics.")
             self.summary.pop("error", None)
         write_atomically(path / "config.yaml", OmegaConf.to_yaml(config).encode())
         for folder in ("masks", "weights", "checkpoints"):
@@ -126,12 +137,12 @@ class RunDirectory:
         if self._writes:
             with self._rows.open("a") as file:
                 file.write(json.dumps({"step": step, **metrics}) + "\n")
+        self.rows_written += 1
         self.update(step=step, metrics=_latest(self.summary["metrics"], metrics))
 
-    def last_logged(self) -> int:
-        """The step of the last row, or -1."""
-        rows = history.read_rows(self._rows) if self._writes else []
-        return int(rows[-1]["step"]) if rows else -1
+    def logged_steps(self) -> list[int]:
+        rows = history.read_rows(self._rows, salvage=True) if self._writes else []
+        return [int(row["step"]) for row in rows]
 
     def rewind(self, step: int, with_its_row: bool = True) -> dict[str, float]:
         """Forgets what came after `step`, and what the end of a run adds. Returns that step's
@@ -142,7 +153,7 @@ class RunDirectory:
             row["step"]: {
                 k: v for k, v in row.items() if k != "step" and not k.startswith(_AT_THE_END)
             }
-            for row in history.read_rows(self._rows)
+            for row in history.read_rows(self._rows, salvage=True)
             if row["step"] <= step
         }
         own = rows.get(step, {}) if with_its_row else rows.pop(step, {})
@@ -151,8 +162,10 @@ class RunDirectory:
         for folder in (self.path / "masks", self.path / "weights"):
             _keep_only(folder, [number for number in steps_in(folder) if number <= step])
         checkpoints.set_aside_after(self.path, step)
-        (self.path / "model.safetensors").unlink(missing_ok=True)
-        self.summary.pop("dense_comparison", None)
+        (self.path / final_weights.NAME).unlink(missing_ok=True)
+        for key in ("dense_comparison", final_weights.CHECKSUM):
+            self.summary.pop(key, None)
+        self.rows_written = len(rows)
         if reports := self.summary.get("shrink_reports"):
             self.summary["shrink_reports"] = {k: v for k, v in reports.items() if int(k) <= step}
         latest: dict[str, float] = {}
@@ -188,13 +201,8 @@ class RunDirectory:
             )
 
     def save_model(self, state: Mapping[str, Tensor]) -> None:
-        if not self._writes:
-            return
-        # Copied, because safetensors refuses tied weights and we keep every key.
-        tensors = {k: t.to("cpu", copy=True).contiguous() for k, t in state.items()}
-        # One key only: safetensors writes several in any order, and equal runs should hash alike.
-        content = safetensors.torch.save(tensors, {"format": "pt"})
-        write_atomically(self.path / "model.safetensors", content)
+        if self._writes:
+            self.update(**{final_weights.CHECKSUM: final_weights.write(self.path, state)})
 
 
 def _latest(earlier: dict[str, float], row: Mapping[str, float]) -> dict[str, float]:

@@ -14,15 +14,27 @@ _READ_WHOLE = 4_000_000  # bytes
 _STRETCHES = 600
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, salvage: bool = False) -> list[Row]:
+    """With `salvage`, a damaged line is left out."""
     try:
         lines = path.read_bytes().split(b"\n")[:-1]
     except OSError as error:
         raise InputError(f"cannot read the run's metrics: {error}.") from None
     rows = list(map(_row, lines))
-    if None in rows[:-1]:
-        raise InputError(f"line {rows.index(None) + 1} of {path} is damaged.")
+    if None in rows[:-1] and not salvage:
+        raise InputError(
+            f"line {rows.index(None) + 1} of {path} is damaged. Resuming the run takes it out."
+        )
     return list(filter(None, rows))
+
+
+def damage(run: Path, last_step: int) -> str | None:
+    """Of the metrics of a finished run."""
+    try:
+        rows = read_rows(path := run / "metrics.jsonl")
+    except InputError as error:
+        return str(error).partition(". ")[0].rstrip(".")
+    return None if rows and rows[-1]["step"] >= last_step else f"{path} is cut short"
 
 
 def sample_rows(path: Path) -> list[Row]:
@@ -51,4 +63,4 @@ def _row(line: bytes) -> Any:
         row = json.loads(line)
     except ValueError:
         return None
-    return row if isinstance(row, dict) and "step" in row else None
+    return row if isinstance(row, dict) and type(row.get("step")) is int else None

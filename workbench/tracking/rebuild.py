@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from workbench._build import build
-from workbench._errors import InputError
+from workbench._errors import InputError, warn
 from workbench.surgery.resize import plan_resize
-from workbench.tracking import checkpoints
+from workbench.tracking import checkpoints, final_weights, trust
 
 
 def rebuilt(
@@ -30,8 +29,12 @@ def rebuilt(
                 "this run's model was given in Python. "
                 "Build one like it, and call run.model(into=it)."
             )
+        sizes = summary.get("sizes") or {}
+        trust.require_harmless({**sizes, **node}, path, "model")
+        if not sizes:
+            trust.require_harmless(config["data"], path, "data")
         with torch.random.fork_rng(devices=[]):
-            into = build("model", node, summary.get("sizes") or build("data", config["data"]).sizes)
+            into = build("model", node, sizes or build("data", config["data"]).sizes)
     load_weights(into, state, structure)
     return into.eval()
 
@@ -53,10 +56,11 @@ def _weights(
     With them comes the structure of the model at that time."""
     final, saved = path / "model.safetensors", checkpoints.steps(path)
     if final.exists() and step in (None, summary["step"]):
-        try:
+        if not (damage := final_weights.damage(path, summary)):
             return safetensors.torch.load_file(final), summary.get("structure", {})
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(f"cannot read the weights of {path}: {error}.") from None
+        if (step := summary["step"]) not in saved:
+            raise InputError(f"cannot read the weights of {path}: {damage}.")
+        warn(f"{damage}, so the same weights are taken from the checkpoint. A resume mends it.")
     if step is not None and step not in saved:
         raise InputError(
             f"{path} has no checkpoint of step {step}, only of {saved}. "

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from torch import Tensor, nn
 
-from workbench._errors import InputError, needing_extra, require_choice, require_type
+from workbench._errors import InputError, needing_extra, require_choice, require_type, warn
 from workbench._table import html_table
+from workbench._yaml import LOADER, require_bounded
 from workbench.tracking import artifacts, history
+from workbench.tracking import trust as trusting
 from workbench.tracking.configs import flattened
 from workbench.tracking.rebuild import rebuilt
 from workbench.tracking.snapshots import read_snapshot, step_file, steps_in
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
     import pandas
 
 FORMAT = 1
-_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast
 HEADLINES = (
     "eval/accuracy",
     "test/accuracy",
@@ -31,31 +32,35 @@ HEADLINES = (
 )
 
 
+class DamagedSummary(InputError):
+    """A run's summary.json is missing, or is not one."""
+
+
 class Run:
     """A run directory, finished or not. Each property reads the files afresh."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         summary = self.summary
-        if (found := summary.get("format")) != FORMAT:
+        if "format" in summary and (found := summary["format"]) != FORMAT:
             raise InputError(
                 f"{self.path} has format {found}, and this version reads format {FORMAT}. "
                 "Upgrade sparse-workbench."
             )
-        for key, kind in (("status", str), ("step", int), ("metrics", dict), ("layers", dict)):
-            require_type(
-                f"{key} in {self.path / 'summary.json'}",
-                summary.get(key),
-                kind,
-                f"a {kind.__name__}",
-            )
+        kinds = {"format": int, "status": str, "step": int, "metrics": dict, "layers": dict}
+        for key, kind in kinds.items():
+            if not isinstance(summary.get(key), kind):
+                raise DamagedSummary(
+                    f"{key} in {self.path / 'summary.json'} must be a {kind.__name__}, not "
+                    f"{summary.get(key)!r}."
+                )
 
     @property
     def summary(self) -> dict[str, Any]:
         try:
             return dict(json.loads((self.path / "summary.json").read_bytes()))
         except (OSError, TypeError, ValueError) as error:
-            raise InputError(
+            raise DamagedSummary(
                 f"{self.path} is not a run: no readable summary.json ({error})."
             ) from None
 
@@ -70,7 +75,12 @@ class Run:
     @property
     def history(self) -> list[dict[str, float]]:
         """The rows of metrics.jsonl, less a last line that is still being written."""
-        return history.read_rows(self.path / "metrics.jsonl")
+        summary = self.summary
+        rows = history.read_rows(self.path / "metrics.jsonl")
+        last = rows[-1]["step"] if rows else -1
+        if summary["status"] == "finished" and last < summary["step"]:
+            warn(f"the metrics of {self.path} are cut short: they end before its last step.")
+        return rows
 
     @property
     def metrics(self) -> "pandas.DataFrame":
@@ -91,14 +101,17 @@ class Run:
         require_choice("snapshot step", str(step), map(str, steps))
         return read_snapshot(step_file(self.path / "masks", step, ".safetensors"))
 
-    def model(self, into: nn.Module | None = None) -> nn.Module:
+    def model(self, into: nn.Module | None = None, *, trust: bool = False) -> nn.Module:
         """The model with its final weights, or an unfinished run's newest checkpoint.
 
-        It is built by the config's `_target_`, which runs code: for a run that you do not trust, or
-        whose model was given in Python, pass a model to load `into`.
+        It is built by the config's `_target_`. Without `trust`, that must be a module, a model
+        zoo's factory or your own code. For a model that was given in Python, pass one to load
+        `into`.
         """
         require_type("into", into, nn.Module | None, "a torch.nn.Module")
-        return rebuilt(self.path, self.config, self.summary, into)
+        require_type("trust", trust, bool, "True or False")
+        with trusting.granted(trust):
+            return rebuilt(self.path, self.config, self.summary, into)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -128,7 +141,8 @@ class Run:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        return dict(yaml.load((path / "config.yaml").read_bytes(), _SAFE_LOADER))
+        require_bounded(content := (path / "config.yaml").read_bytes(), Path("config.yaml"))
+        return dict(yaml.load(content, LOADER))
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} has no readable config.yaml ({error}).") from None
 

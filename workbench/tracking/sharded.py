@@ -3,20 +3,20 @@
 In their place the checkpoint has their keys in that folder, and under `shards` its checksums.
 """
 
+import contextlib
 import pickle
 import warnings
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._pytree import keystr, tree_map_only, tree_map_with_path
 
+from workbench._files import crc32
 from workbench.sparsity.shards import is_sharded
 
 _PREFIX = "shard:"
-_BLOCK = 1 << 24  # bytes
 
 
 def write(folder: Path, state: Mapping[str, Any], leads: bool) -> Mapping[str, Any]:
@@ -34,10 +34,8 @@ def write(folder: Path, state: Mapping[str, Any], leads: bool) -> Mapping[str, A
     rest = tree_map_with_path(take, state)
     from torch.distributed import checkpoint  # slow to import
 
-    try:
+    with _plain_errors():
         checkpoint.save(tensors, checkpoint_id=folder)
-    except checkpoint.CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
     return {**rest, "shards": _checksums(folder) if leads else None}
 
 
@@ -56,10 +54,21 @@ def read(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
     if not all(isinstance(own, checkpoint.TensorStorageMetadata) for own in index.values()):
         raise ValueError(f"{folder} holds something other than tensors")
     tensors = {key: torch.empty(own.size, dtype=own.properties.dtype) for key, own in index.items()}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _plain_errors():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         checkpoint.load(tensors, storage_reader=reader, no_dist=True)
     return tree_map_only(str, lambda text: tensors.get(text, text), state)
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """torch wraps them in a BaseException, which would pass every handler."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        yield
+    except CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None
 
 
 class _IndexOnly(pickle.Unpickler):
@@ -83,10 +92,4 @@ class _IndexOnly(pickle.Unpickler):
 
 
 def _checksums(folder: Path) -> dict[str, int]:
-    sums = {}
-    for path in [*folder.glob(".metadata"), *folder.glob("*.distcp")]:
-        with path.open("rb") as file:
-            sums[path.name] = 0
-            while block := file.read(_BLOCK):
-                sums[path.name] = zlib.crc32(block, sums[path.name])
-    return sums
+    return {own.name: crc32(own) for own in [*folder.glob(".metadata"), *folder.glob("*.distcp")]}

@@ -4,6 +4,7 @@ weights behind them are rounded to a byte each, which is enough to look at."""
 import contextlib
 import json
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,9 @@ def read_snapshot(path: Path, only: str | None = None) -> dict[str, Tensor]:
         shapes = about["shapes"] if only is None else {only: about["shapes"][only]}
         return {
             name: torch.from_numpy(
-                np.unpackbits(file.get_tensor(name))[: math.prod(shape)].reshape(shape).view(bool)
+                np.unpackbits(_checked(file, about, name))[: math.prod(shape)]
+                .reshape(shape)
+                .view(bool)
             )
             for name, shape in shapes.items()
         }
@@ -74,7 +77,7 @@ def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
 def read_weight(path: Path, name: str) -> tuple[Tensor, float]:
     """As `rounded` gives it."""
     with _opened(path, "weights") as (file, about):
-        return torch.from_numpy(file.get_tensor(name)), about["scales"][name]
+        return torch.from_numpy(_checked(file, about, name)), about["scales"][name]
 
 
 def read_final_weight(path: Path, name: str) -> Tensor:
@@ -87,8 +90,16 @@ def read_final_weight(path: Path, name: str) -> Tensor:
 
 
 def _write(path: Path, arrays: dict[str, np.ndarray], kind: str, **about: Any) -> None:
-    metadata = {kind: json.dumps({"format": FORMAT, **about})}
+    sums = {name: zlib.crc32(own.tobytes()) for name, own in arrays.items()}
+    metadata = {kind: json.dumps({"format": FORMAT, **about, "crc32": sums})}
     write_atomically(path, safetensors.numpy.save(arrays, metadata))
+
+
+def _checked(file: Any, about: dict[str, Any], name: str) -> np.ndarray:
+    array = file.get_tensor(name)
+    if "crc32" in about and zlib.crc32(array.tobytes()) != about["crc32"][name]:
+        raise ValueError(f"{name} is not as it was written")
+    return array
 
 
 @contextlib.contextmanager

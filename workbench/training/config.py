@@ -6,7 +6,7 @@ import importlib
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,13 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from workbench import _paths
 from workbench._errors import InputError, unknown
 from workbench.training.yaml_files import choices, group_folder, read_as_saved
-from workbench.training.yaml_values import plain
+from workbench.training.yaml_values import as_typed, literal, plain
 
 _LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 
@@ -36,6 +36,7 @@ class Request:
     config_path: str | None
     config_name: str
     flags: list[str]
+    values: Mapping[str, Any] = field(default_factory=dict)  # by dotted key, set after the rest
 
     @property
     def primary(self) -> Path:
@@ -66,7 +67,8 @@ def parse_request(words: Sequence[str]) -> Request:
         if folder is not None and not Path(folder).is_dir():
             raise InputError(f"the config folder {folder} does not exist.")
     flags = [word for word in rest if word.startswith("-")]
-    return Request([word for word in rest if word not in flags], flags=flags, **vars(known))
+    overrides = [as_typed(word) for word in rest if word not in flags]
+    return Request(overrides, flags=flags, **vars(known))
 
 
 def for_hydra(words: Sequence[str]) -> list[str]:
@@ -77,7 +79,10 @@ def for_hydra(words: Sequence[str]) -> list[str]:
 def compose_job(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
     make_importable(request.code_folders)
     with reworded(request, overrides), own_hydra(request):
-        return plain(compose(request.config_name, for_hydra(overrides)))
+        config = compose(request.config_name, for_hydra(overrides))
+        for key, value in request.values.items():
+            OmegaConf.update(config, key, literal(value), merge=False, force_add=True)
+        return plain(config)
 
 
 def compose_with_hydra(request: Request, overrides: Sequence[str]) -> DictConfig:
@@ -118,6 +123,8 @@ def reworded(request: Request, overrides: Sequence[str]) -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         raise _explain(error, request, overrides) from None
+    except RecursionError:
+        raise InputError("the config includes itself, or is nested too deeply.") from None
 
 
 def _explain(error: Exception, request: Request, overrides: Sequence[str]) -> InputError:

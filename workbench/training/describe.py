@@ -5,6 +5,7 @@ import inspect
 import re
 from typing import Any
 
+from workbench.patterns import Pattern
 from workbench.sparsity.methods import FromFunction, Method
 from workbench.sparsity.schedules import Schedule
 
@@ -23,10 +24,12 @@ def describe(thing: Any) -> Any:
     if isinstance(thing, FromFunction):
         return describe(thing.function)
     if not (
-        isinstance(thing, Method | Schedule) or (callable(thing) and hasattr(thing, "__dict__"))
+        isinstance(thing, Method | Schedule | Pattern)
+        or (callable(thing) and hasattr(thing, "__dict__"))
     ):
         return repr(thing)
     cls = type(thing)
     module = re.sub(r"^workbench\.sparsity\.(methods|schedules).*", r"workbench.\1", cls.__module__)
+    module = re.sub(r"^(workbench\.patterns).*", r"\1", module)
     options = {key: describe(v) for key, v in vars(thing).items() if not key.startswith("_")}
     return {"_target_": f"{module}.{cls.__qualname__}", **options}

@@ -19,7 +19,7 @@ from workbench.surgery.reindex import check_optimizers
 from workbench.tracking.checkpoints import Checkpoint
 from workbench.tracking.origin import Origin
 from workbench.tracking.rebuild import load_weights
-from workbench.training import blocks, randomness
+from workbench.training import blocks, limits, randomness
 from workbench.training.callbacks import make_callbacks
 from workbench.training.evaluation import evaluate
 from workbench.training.given import IN_PYTHON, Given
@@ -55,6 +55,7 @@ class Experiment:
                 f"task {self.task.name!r} does not suit {type(self.data).__name__}. "
                 f"Use task={self.data.task}."
             )
+        limits.require_room_for_batch(self.data.training_batch(0, 1, 0), trainer.batch_size)
         self.callbacks = make_callbacks(settings.callbacks, given.callbacks)
         if not isinstance(settings.schedule, Mapping):
             raise not_a_group("schedule", settings.schedule)
@@ -89,7 +90,8 @@ class Experiment:
         """With the weights to start from, and on its device."""
         settings = self.settings
         randomness.seed_all(settings.seed)
-        model = self._part("model", given, offered=self.data.sizes)
+        with limits.model_within_memory(settings.model):
+            model = self._part("model", given, offered=self.data.sizes)
         require_type("model", model, nn.Module, "a torch.nn.Module")
         if given.model is not None:  # which our seed has had no part in
             self.ranks.copy_leaders([*model.parameters(), *model.buffers()])

@@ -4,22 +4,30 @@ import contextlib
 import errno
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from workbench._errors import InputError, TrainingError, WorkbenchWarning, about, require_type, say
+from workbench._errors import (
+    InputError,
+    TrainingError,
+    WorkbenchWarning,
+    about,
+    require_type,
+    say,
+    warn,
+)
 from workbench.sparsity import methods
-from workbench.tracking import checkpoints
+from workbench.tracking import checkpoints, final_weights, history, trust
 from workbench.tracking.checkpoints import Checkpoint
-from workbench.tracking.directory import RunDirectory, claim, require_free
+from workbench.tracking.directory import RunDirectory, claimed, require_free
 from workbench.tracking.lock import locked
-from workbench.tracking.run import Run, read_config
+from workbench.tracking.run import DamagedSummary, Run, read_config
 from workbench.tracking.wandb_mirror import WandbMirror, WandbSettings
-from workbench.training import randomness, resuming, state
+from workbench.training import limits, randomness, resuming, state
 from workbench.training.closing_table import closing_table
 from workbench.training.config import Request, compose_job, parse_request
 from workbench.training.expansion import expand
@@ -27,9 +35,10 @@ from workbench.training.experiment import Experiment
 from workbench.training.given import Given
 from workbench.training.hardware import Hardware, choose_hardware
 from workbench.training.loop import fit
+from workbench.training.python_values import with_values
 from workbench.training.ranks import ALONE, Ranks, join
 from workbench.training.recorder import Recorder
-from workbench.training.settings import Settings, read_settings
+from workbench.training.settings import Settings, TrainerSettings, read_settings
 from workbench.training.signals import Signals
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -37,25 +46,33 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def train(
     *overrides: str,
-    model: nn.Module | None = None,
-    method: methods.Spelling | None = None,
+    model: nn.Module | str | Mapping[str, Any] | None = None,
+    method: methods.Spelling | Mapping[str, Any] | None = None,
     data: Any = None,
     task: Any = None,
     callbacks: Any = None,
+    **keys: Any,
 ) -> Run:
     """Trains as `python -m workbench.run OVERRIDES...` does, and returns the Run.
 
     `model`, `method`, `data` and `task` stand in for the config's own, and `callbacks` follow its
     own. The model is trained in place, and is made of stock modules afterwards.
+
+    Any config key may be a Python value too, as in `sparsity=0.9`, `optimizer="sgd"`,
+    `trainer={"steps": 100}` or `layers=view.settings()`.
     """
     for override in overrides:
         require_type("each override", override, str, "a string such as 'seed=1'")
-    request = parse_request(overrides)
+    given: dict[str, Any] = {"model": model, "method": method, "data": data, "task": task}
+    for group, value in list(given.items()):
+        if isinstance(value, Mapping) or (isinstance(value, str) and group != "method"):
+            keys[group] = given.pop(group)
+    request = with_values(parse_request(overrides), keys)
     if request.multirun or request.flags:
         flag = "-m" if request.multirun else request.flags[0]
         raise InputError(f"wb.train makes one run, and does not take {flag}.")
     config = resolve(request, expand(request)[0])
-    return launch(config, model, method, data=data, task=task, callbacks=callbacks)
+    return launch(config, **given, callbacks=callbacks)
 
 
 def resolve(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
@@ -95,10 +112,13 @@ def launch(
         settings, signals = experiment.settings, Signals(ranks)
         config = given.recorded(config)
         stack.enter_context(signals.holding())
-        path = old or ranks.from_leader(lambda: lock(claim(settings.out, settings.name)))
+        path = old or ranks.from_leader(
+            lambda: stack.enter_context(claimed(settings.out, settings.name))
+        )
         config |= {"out": str(path), "resume": None}
         _say_precision(experiment, checkpoint is not None)
-        with _explained(path, resuming.resume_command(path, ranks.count, given.names()), ranks):
+        command = resuming.resume_command(path, ranks.count, given.names(), config)
+        with _explained(path, command, ranks):
             mirrored = _train(experiment, path, config, sweep, checkpoint, signals)
         if ranks.leads:
             print(closing_table(Run(path), mirrored), flush=True)
@@ -115,10 +135,18 @@ def _resumed(config: dict[str, Any]) -> Path | None:
 
 
 def _is_done(config: dict[str, Any], path: Path) -> bool:
-    if not (path / "summary.json").exists():
+    """A finished run with a damaged file is not, if its last checkpoint can mend that."""
+    try:
+        summary = Run(path).summary
+    except DamagedSummary:
         return False
-    summary = Run(path).summary
-    return summary["status"] == "finished" and summary["step"] >= config["trainer"]["steps"]
+    if summary["status"] != "finished" or summary["step"] < config["trainer"]["steps"]:
+        return False
+    damage = final_weights.damage(path, summary) or history.damage(path, summary["step"])
+    mendable = summary["step"] in checkpoints.steps(path)
+    if damage and not mendable:
+        warn(f"{damage}, and the run no longer has its last checkpoint to mend that from.")
+    return not (damage and mendable)
 
 
 def _train(
@@ -135,8 +163,10 @@ def _train(
     directory = RunDirectory(path, config, setting, ranks.leads)
     mirror, signalled = None, False
     try:
-        sweep, reached = sweep or directory.summary.get("sweep"), directory.last_logged()
-        step = checkpoint["step"] if checkpoint else -1
+        sweep, steps = sweep or directory.summary.get("sweep"), directory.logged_steps()
+        step, reached = checkpoint["step"] if checkpoint else -1, max(steps, default=-1)
+        if checkpoint and ranks.leads and _has_lost_rows(steps, checkpoint, settings.trainer):
+            warn(f"{path / 'metrics.jsonl'} has lost rows from before step {step}, for good.")
         ends = step == settings.trainer.steps  # its last row is logged again, with the test's
         logged, repeated = directory.rewind(step, not ends), max(0, reached - step + ends)
         sizes, folders = dict(experiment.data.sizes), resuming.code_folders(config)
@@ -166,6 +196,14 @@ def _train(
         if signalled:
             ranks.wait()  # torchrun ends all of the ranks as soon as one has left
     return mirror.describe()
+
+
+def _has_lost_rows(steps: list[int], checkpoint: Checkpoint, trainer: TrainerSettings) -> bool:
+    earlier = [step for step in steps if step < checkpoint["step"]]
+    if "earlier_rows" in checkpoint:
+        return len(earlier) < checkpoint["earlier_rows"]
+    since = range(max(earlier, default=0) + 1, checkpoint["step"])
+    return any(trainer.due(trainer.log_every, step) for step in since)
 
 
 @contextlib.contextmanager
@@ -213,6 +251,8 @@ def prepared(
         ranks.from_leader(lambda: require_free(out))
     hardware = _hardware(settings, ranks, checkpoint)
     with (
+        limits.explaining_memory(settings),
+        trust.granted(settings.trust),
         hardware.selected(),
         randomness.borrowed(hardware),
         _own_torch_state(settings),
@@ -224,7 +264,7 @@ def prepared(
                 state.restore(experiment, checkpoint)
             yield experiment
         finally:
-            experiment.sparsifier.finalize()
+            experiment.sparsifier._release()
 
 
 def _hardware(settings: Settings, ranks: Ranks, checkpoint: Checkpoint | None) -> Hardware:

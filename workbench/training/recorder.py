@@ -115,6 +115,7 @@ class Recorder:
         # Or it would displace a good one.
         divergence.require_finite_weights(experiment.learner.model, self.step)
         whole = {**state.capture(experiment), "row": self._row, "unlogged": self._tally.steps}
+        whole["earlier_rows"] = self._directory.rows_written
         kept = self._trainer.checkpoints_kept
         checkpoints.save(path, self.step, whole, kept, experiment.ranks.leads)
         experiment.ranks.wait()

@@ -5,7 +5,6 @@ import dataclasses
 import re
 import shlex
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,13 +15,15 @@ from omegaconf import OmegaConf
 
 from workbench._errors import InputError, about
 from workbench.sparsity.schedules import AUTO_SHARE
+from workbench.tracking import trust
 from workbench.tracking.run import Run, read_config
 from workbench.training.config import Request, compose_job, make_importable
 from workbench.training.settings import read_settings
+from workbench.training.yaml_values import literal
 
 # What says where a run computes and how it is watched, and not what it computes.
 _FREE = re.compile(
-    r"name|out|resume|wandb\..*|trainer\.(steps|device|threads|parallel|activation_checkpointing"
+    r"name|out|resume|trust|wandb\..*|trainer\.(steps|device|threads|parallel|activation_checkpointing"
     r"|\w+_every|\w+_kept|snapshot_megabytes|eval_before|compare_dense|progress)"
 )
 _ABSENT = "not set"
@@ -37,25 +38,31 @@ def resumed_config(request: Request, overrides: Sequence[str]) -> dict[str, Any]
     with about("resume"):
         stored = read_config(path)
     make_importable(request.code_folders)
-    with contextlib.suppress(InputError):  # it may have been killed before its first summary
-        make_importable([Path(folder) for folder in Run(path).summary.get("code_folders", [])])
-    config = _with_defaults(stored) | {"out": str(path), "resume": str(path)}
+    # Whether to trust a run is never the run's to say.
+    config = _with_defaults(stored) | {"out": str(path), "resume": str(path), "trust": False}
+    typed = {word.partition("=")[2] for word in overrides if _key(word).endswith("._target_")}
     others = [word for word in overrides if _key(word) != "resume"]
     groups = [w for w in others if any((own / _key(w)).is_dir() for own in request.folders)]
     if groups:  # a stored config has no groups left to choose from
         whole = any(_key(word) == "exp" for word in groups)
         chosen = compose_job(request, others if whole else groups)
+        typed |= {own["_target_"] for _, own in trust.nodes(chosen)}
         config = _changed(config, compose_job(request, []), chosen)
         config |= {key: chosen[key] for key in map(_key, groups) if key in chosen}
     values = [re.sub(r"^\+(?!\+)", "++", word) for word in others if word not in groups]
     with tempfile.TemporaryDirectory() as folder:
-        OmegaConf.save(config, Path(folder, "resumed.yaml"))
+        OmegaConf.save(literal(config), Path(folder, "resumed.yaml"))
         own = dataclasses.replace(request, config_path=folder, config_name="resumed")
         searched = list(sys.path)
         try:
-            return compose_job(own, values)
+            config = compose_job(own, values)
         finally:
             sys.path[:] = searched  # nothing is to be imported from a temporary folder
+    with trust.granted(config["trust"] is True), about("resume"):
+        with contextlib.suppress(InputError):  # it may have been killed before its first summary
+            make_importable(trust.own_folders(Run(path).summary.get("code_folders"), path))
+        trust.require_harmless(config, path, typed=typed)
+    return config
 
 
 def _key(word: str) -> str:
@@ -124,25 +131,31 @@ def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, 
 
 def code_folders(node: Any) -> list[str]:
     """Where the user's own `_target_`s were imported from, for a resume to look there too."""
-    if not isinstance(node, Mapping | list):
-        return []
-    inner = node.values() if isinstance(node, Mapping) else node
-    found = [folder for own in inner for folder in code_folders(own)]
-    package = str(node.get("_target_")).partition(".")[0] if isinstance(node, Mapping) else ""
-    if package not in ("workbench", "__main__") and (module := sys.modules.get(package)):
-        installed = sysconfig.get_paths().values()
-        places = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)]
-        if places[0] and not any(map(Path(places[0]).is_relative_to, installed)):
-            found.append(str(Path(places[0]).parent))
+    found = []
+    for _, own in trust.nodes(node):
+        package = str(own["_target_"]).partition(".")[0]
+        if package not in ("workbench", "__main__") and (module := sys.modules.get(package)):
+            place = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)][0]
+            if place and not trust.is_installed(place):
+                found.append(str(Path(place).parent.resolve()))
     return list(dict.fromkeys(found))
 
 
-def resume_command(path: Path, ranks: int, given: Sequence[str]) -> str:
+def resume_command(path: Path, ranks: int, given: Sequence[str], config: Any = None) -> str:
     """given: the arguments of `wb.train` that stood in for the config's own."""
     word = f"resume={path}"
     if not re.fullmatch(r"[\w./-]+", str(path), re.ASCII):
         word = 'resume="{}"'.format(str(path).replace('"', '\\"'))
+    words = [word, *["trust=true"] * _needs_trust(config, path)]
     if given:
-        return f"wb.train({word!r}, {', '.join(f'{name}=...' for name in given)})"
+        return f"wb.train({', '.join([*map(repr, words), *(f'{name}=...' for name in given)])})"
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)] * (ranks > 1)
-    return shlex.join([sys.executable, *launcher, "-m", "workbench.run", word])
+    return shlex.join([sys.executable, *launcher, "-m", "workbench.run", *words])
+
+
+def _needs_trust(config: Any, path: Path) -> bool:
+    try:
+        trust.require_harmless(config, path)
+    except trust.Untrusted:
+        return True
+    return bool(config and config.get("trust"))

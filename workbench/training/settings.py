@@ -1,5 +1,6 @@
 """The keys of a config and their checks. Each group is checked by building it, in experiment.py."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from itertools import pairwise
@@ -45,11 +46,11 @@ class TrainerSettings:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        require_int("steps", self.steps, least=0)
+        require_int("steps", self.steps, least=0, most=10**9)
         if self.schedule_steps is not None:
             require_int("schedule_steps", self.schedule_steps, most=self.steps)
         for key in ("batch_size", "accumulate", "checkpoints_kept"):
-            require_int(key, getattr(self, key))
+            require_int(key, getattr(self, key), most=10**7)
         require_choice("parallel", self.parallel, ["ddp", "fsdp"])
         require_type(
             "compile",
@@ -57,7 +58,7 @@ class TrainerSettings:
             bool | str,
             "true, false, reduce-overhead or the name of a compiler",
         )
-        require_int("calibration_batches", self.calibration_batches, least=0)
+        require_int("calibration_batches", self.calibration_batches, least=0, most=10**5)
         require_int("snapshots_kept", self.snapshots_kept, least=2)
         require_number("snapshot_megabytes", self.snapshot_megabytes)
         if self.clip_norm is not None:
@@ -143,10 +144,12 @@ class Settings:
     init_from: str | None = None
     init_with: str = "weights"
     callbacks: Any = None
+    trust: bool = False
 
     def __post_init__(self) -> None:
         require_int("seed", self.seed, least=0, most=2**63 - 1)
         require_type("name", self.name, str, "text")
+        require_type("trust", self.trust, bool, "true or false")
         require_type("out", self.out, str | None, "the path of a folder")
         require_type("resume", self.resume, str | None, "the path of a run directory")
         require_type("init_from", self.init_from, str | None, "the path of a run, or RUN@STEP")
@@ -160,8 +163,22 @@ class Settings:
 def read_settings(config: Mapping[str, Any]) -> Settings:
     nested = {"trainer": TrainerSettings, "wandb": WandbSettings, "shrink": ShrinkSettings}
     config = {"shrink": {}, **config}
+    _require_finite(config, "", ours=True)
     inner = {key: _fill(cls, config.get(key), f"{key}.") for key, cls in nested.items()}
     return _fill(Settings, {**config, **inner}, "")
+
+
+def _require_finite(value: Any, key: str, ours: bool) -> None:
+    """Infinity may mean something to a user's own class."""
+    if isinstance(value, Mapping):
+        ours &= str(value.get("_target_", "workbench.")).startswith(("workbench.", "torch."))
+        for name, own in value.items():
+            _require_finite(own, f"{key}.{name}".lstrip("."), ours)
+    elif isinstance(value, list | tuple):
+        for own in value:
+            _require_finite(own, key, ours)
+    elif isinstance(value, float) and (math.isnan(value) or (ours and math.isinf(value))):
+        raise InputError(f"{key} must be a finite number, not {value}.")
 
 
 def _fill(cls: Any, values: Any, prefix: str) -> Any:

@@ -16,6 +16,8 @@ from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from workbench._errors import InputError, warn
+from workbench._yaml import LOADER, require_bounded
+from workbench.training.yaml_values import keep_as_typed
 
 _SUFFIXES = (".yaml", ".yml")
 
@@ -60,13 +62,19 @@ def _text(path: Path) -> str:
         ) from None
 
 
-def _parsed(text: str, path: Path) -> Container:
+def _parsed(text: str, path: Path, root: str | None = None) -> Container:
+    """root: where in the config the file goes, as `data.`. None if it is no part of one."""
     if not text.strip():
         warn(f"{path} is empty, so it sets nothing.")
     stream = io.StringIO(text, newline=None)
     stream.name = str(path)  # for YAML's messages
     try:
-        return OmegaConf.load(stream)
+        require_bounded(stream, path)
+        stream.seek(0)
+        config = OmegaConf.load(stream)
+        if root is not None:
+            keep_as_typed(config, yaml.compose(text, LOADER), root=root)
+        return config
     except yaml.YAMLError:
         for number, line in enumerate(text.splitlines(), 1):
             if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
@@ -104,7 +112,9 @@ class _Source(FileConfigSource):
             warn(f"{hidden} is not read, because {path} has the same name. Rename it.")
         text = _text(path)
         header = self._get_header_dict(text)
-        return ConfigResult(self.provider, self.full_path(), _parsed(text, path), header)
+        group = config_path.rpartition("/")[0].lower()
+        root = "" if group in ("", "exp") or header["package"] == "_global_" else f"{group}."
+        return ConfigResult(self.provider, self.full_path(), _parsed(text, path, root), header)
 
     def _find(self, config_path: str) -> tuple[Sequence[Path], Sequence[Path]]:
         """The files of that name in this folder, and those in the other folders."""

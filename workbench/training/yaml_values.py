@@ -4,13 +4,58 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+import yaml
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import Container, DictConfig, OmegaConf
 
 _TEXT_KEYS = (
-    *("name", "out", "resume", "init_from", "data.root"),
+    *("name", "out", "resume", "init_from", "data.root", "task.teacher"),
     *("wandb.project", "wandb.entity", "wandb.group", "wandb.tags"),
 )
+_AS_TYPED = (*_TEXT_KEYS, "layers", "exclude", "shrink.exclude")  # a module may be called 1.10
 _PERCENTAGE = re.compile(r"(\d+\.?\d*|\.\d+)\s*%")
+# What Hydra takes for a number or a truth value.
+_NOT_TEXT = re.compile(r"[+-]?([\d_.]+(e[+-]?\d+)?|inf|nan|true|false)", re.IGNORECASE)
+
+
+def quoted(text: str) -> str:
+    """As the value of an override."""
+    return QuotedString(literal(text), Quote.single).with_quotes()
+
+
+def literal(value: Any) -> Any:
+    """So that OmegaConf resolves nothing in it."""
+    if isinstance(value, dict):
+        return {key: literal(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def as_typed(word: str) -> str:
+    """An override in which text that looks like a number, such as `name=1.10`, stays text."""
+    key, equals, value = word.partition("=")
+    if key.lstrip("+") not in _AS_TYPED or re.search(r"""['"({\\]""", value):
+        return word
+    return key + equals + re.sub(r"[^][,]+", _quote_if_not_text, value)
+
+
+def _quote_if_not_text(item: re.Match[str]) -> str:
+    return f"'{item[0].strip()}'" if _NOT_TEXT.fullmatch(item[0].strip()) else item[0]
+
+
+def keep_as_typed(config: Container, node: yaml.Node | None, key: str = "", root: str = "") -> None:
+    """The same for a file. `node` is its YAML, and `root` the key at which it will be put."""
+    if isinstance(node, yaml.MappingNode):
+        for name, own in node.value:
+            inner = f"{key}.{name.value}".lstrip(".")
+            if any(f"{text}.".startswith(f"{root}{inner}.") for text in _AS_TYPED):
+                keep_as_typed(config, own, inner, root)
+    elif root + key in _AS_TYPED:
+        listed = enumerate(node.value) if isinstance(node, yaml.SequenceNode) else ()
+        for place, own in [(key, node), *((f"{key}.{index}", own) for index, own in listed)]:
+            if isinstance(own, yaml.ScalarNode) and not own.tag.endswith(":null"):
+                OmegaConf.update(config, place, own.value)
 
 
 def plain(config: DictConfig) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from workbench._errors import BackendError
 from workbench.backends.masked import MASKED, MaskedBackend, Pruning
 from workbench.patterns import NM
 
-_PATTERNS = NM(2, 4), NM(2, 4, transposable=True)
+_PATTERNS = NM(2, 4), NM(2, 4, transposable=True), NM(3, 6)
 
 
 def require_plain_results(backend: MaskedBackend, device: torch.device, dtype: torch.dtype) -> None:
@@ -48,7 +48,10 @@ def results(
         weight.copy_(soft)[..., ::2, ::7] = -5
         backend.restore_written_(weight, latent, soft, traded)
         yield from (("restoring a soft weight", tensor) for tensor in (weight, latent))
-    backend.apply_mask_(weight.copy_(latent), mask)
-    totals, *counts = backend.census(weight, latent, (mask, first, history), pattern.m)
-    yield "the statistics", torch.tensor(totals, device="cpu")
-    yield from (("the statistics", tensor) for tensor in counts)
+        backend.apply_mask_(weight.copy_(latent), mask)
+        masks = mask, first, history
+        totals, *counts = backend.census(weight, latent if traded else None, masks, pattern.m)
+        yield "the statistics", torch.tensor(totals, device="cpu")
+        yield from (("the statistics", tensor) for tensor in counts)
+        backend.restore_(weight, latent, mask, in_latent=traded)
+        yield from (("restoring with no decay", tensor) for tensor in (weight, latent))

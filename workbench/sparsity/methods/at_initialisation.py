@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from workbench._errors import InputError, require_int, require_number
 from workbench.patterns._eased import eased
 from workbench.sparsity import allocation, scores
-from workbench.sparsity.calibration import Calibration, substituted
+from workbench.sparsity.calibration import Calibration, edges, substituted
 from workbench.sparsity.layer import Layer
 from workbench.sparsity.methods.fixed import (
     Fixed,
@@ -75,10 +75,12 @@ class GraSP(_FromGradient):
 
     def _gradients(self, calibration: Calibration, weights: Mapping[Layer, Tensor]) -> list[Tensor]:
         def along_gradient(loss: Tensor) -> Tensor:
-            leaves = list(weights.values())
-            own = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+            ends = edges([loss]), edges(weights.values()), torch.ones_like(loss)
+            own = torch.autograd.grad(*ends, create_graph=True, allow_unused=True)
             return 0 * loss + sum(
-                (a * b).sum().to(loss.device) for a, b in zip(own, mean, strict=True)
+                (a * b).sum().to(loss.device)
+                for a, b in zip(own, mean, strict=True)
+                if a is not None
             )
 
         with _Temperature(self.temperature), sdpa_kernel(SDPBackend.MATH):
@@ -153,12 +155,14 @@ def _flows(
     }
     with substituted(weights):
         outputs = [x for x in tree_leaves(run()) if isinstance(x, Tensor) and x.requires_grad]
-    total = sum((x.sum() for x in outputs), torch.zeros(()))
-    if not (total.requires_grad and total.isfinite()):
-        raise InputError(f"method 'synflow' cannot score a model whose outputs sum to {total:g}.")
-    # Divided by the total, since a deep network's flows would overflow the kernels' fp32.
-    scaled = total / total.detach().abs().clamp(min=1e-300)
-    grads = torch.autograd.grad(scaled, list(weights.values()), materialize_grads=True)
+        total = sum((x.sum() for x in outputs), torch.zeros(()))
+        if not (total.requires_grad and total.isfinite()):
+            raise InputError(
+                f"method 'synflow' cannot score a model whose outputs sum to {total:g}."
+            )
+        # Divided by the total, since a deep network's flows would overflow the kernels' fp32.
+        scaled = total / total.detach().abs().clamp(min=1e-300)
+        grads = torch.autograd.grad(scaled, list(weights.values()), materialize_grads=True)
     return {
         layer: scores.demoted(layer.layout(weights[layer].detach() * grad).abs_(), mask)
         for layer, grad, mask in zip(layers, grads, masks, strict=True)

@@ -84,11 +84,11 @@ class MaskLLM(Fixed):
                     first + (last - first) * done for first, last in (self.kappa, self.tau)
                 )
                 weights = {layer: own.sample(kappa, tau) for layer, own in groups.items()}
+                optimizer.zero_grad()
                 with substituted(weights):
                     loss = context.calibration.loss(next(batches))
-                energy = sum(w.float().square().sum().to(loss.device) for w in weights.values())
-                optimizer.zero_grad()
-                (loss - self.regularisation * energy).backward(inputs=logits)
+                    energy = sum(w.float().square().sum().to(loss.device) for w in weights.values())
+                    (loss - self.regularisation * energy).backward(inputs=logits)
                 optimizer.step()
         return ((layer, own.mask(own.likeliest()).bool()) for layer, own in groups.items())
 
