@@ -31,6 +31,7 @@ ELSEWHERE = {
     "make setup*": ".ci/run",
     "make test": ".ci/run",
     "make run": "it is +exp=quickstart, as on other pages",
+    "make gpu-*": "make gpu-rehearsal, and on a GPU the check itself",
     "make lab": "make notebook-check",
     "pip install*": "make install-check",
     "conda env create*": "nothing: CI has no conda",
