@@ -55,7 +55,7 @@ class Trial:
     def start(self):
         """A forward pass. Calling the result does the backward pass."""
         x = integers(*self.shape, most=1).requires_grad_()
-        self.stock.load_state_dict(self.layer.state_dict())
+        self.stock.load_state_dict(dict(self.layer.named_parameters()))
         (own,), wanted = self.site.put(x), self.stock(x)
         with self.site.autocast(F16):
             y = self.forward(own)

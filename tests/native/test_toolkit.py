@@ -58,7 +58,7 @@ def test_the_doctor_says_what_serves_and_why_the_rest_does_not():
     shown = python("-m", "workbench.doctor", CUDACXX="gone").stdout
     for line in (
         r"masked +any +yes",
-        r"cpu +cpu +yes +\w+; passed",
+        r"cpu +cpu +yes +\w+( with bf16)?; passed",
         r"cutlass +cuda +no +torch .*CUDA",
         r"cusparselt +cuda +no +torch .*CUDA",
         "nvcc .*CUDACXX=gone",

@@ -198,7 +198,7 @@ def test_check_mask(rows, pattern, sparsity, holds):
         ({"pattern": "fan_in", "sparsity": 90}, "from 0 to 1"),
         ({"pattern": "fanin"}, "Did you mean 'fan_in'"),
         ({"pattern": "block:4"}, "Did you mean 'block:4x4'"),
-        ({"pattern": "block:0x4"}, "at least 1"),
+        ({"pattern": "block:0x4"}, "from 1 to 65536, not 0"),
         ({"pattern": "64:2:2"}, "N <= 4 <= M"),
         ({"pattern": "64:2:8", "sparsity": 0.5}, "contradicts"),
         ({"pattern": "64:2:8", "algorithm": "best"}, "only algorithm='greedy'"),

@@ -23,6 +23,7 @@ from tests.training import small
 from workbench.tracking.dashboard import outline, workspace
 
 AUTO = (*TINY, "wandb.mode=auto")
+QUIET = (*AUTO, "model.width=64")  # or it would warn that most of its weights are embeddings
 BLOCK = 32768  # the client writes its file in blocks of this many bytes
 
 
@@ -233,7 +234,7 @@ mirror.finish({"status": "finished", "layers": {}})
 
 def test_a_name_that_wandb_refuses_is_named_and_costs_no_copy():
     with pytest.warns(wb.WorkbenchWarning) as said:
-        own = wb.train(*AUTO, "wandb.project=a/b", f"wandb.tags=[good,{'t' * 65}]")
+        own = wb.train(*QUIET, "wandb.project=a/b", f"wandb.tags=[good,{'t' * 65}]")
     tag, project = (str(w.message) for w in said if w.category is wb.WorkbenchWarning)
     assert "65 characters" in tag and "Invalid project name 'a/b'" in project
     opened = records(own, "run")[0]
@@ -254,7 +255,7 @@ def test_a_failing_client_costs_one_warning_and_no_more(owner, name, monkeypatch
 
     monkeypatch.setattr(owner, name, fail)
     with pytest.warns(wb.WorkbenchWarning, match="disk on fire") as said:
-        own = wb.train(*AUTO)
+        own = wb.train(*QUIET)
     assert [warning.category for warning in said].count(wb.WorkbenchWarning) == 1
     assert own.status == "finished" and own.history[-1]["step"] == 6
     assert "failed (OSError: disk on fire)" in capsys.readouterr().out

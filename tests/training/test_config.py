@@ -87,7 +87,7 @@ def test_an_experiment_of_ones_own_extends_a_shipped_one_and_is_stored_resolved(
         ("seed=-1", "seed must be"),
         ("seed=0,1", "-m"),
         ("seed", "key=value"),
-        ("trainer.steps=-1", "steps must be a whole number of at least 0"),
+        ("trainer.steps=-1", "steps must be a whole number from 0 to"),
         ("trainer.batch_size=two", "batch_size must be"),
         ("trainer.eval_every=-1", "eval_every must be"),
         ("model.width=18", "multiple of heads .*Try 16"),

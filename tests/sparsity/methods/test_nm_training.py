@@ -129,9 +129,9 @@ def backward_weight(model):
     """The matrix that the input gradient was multiplied by."""
     x = torch.randn(model.out_features, model.in_features, requires_grad=True)
     model.zero_grad()
-    y = model(x)
-    torch.testing.assert_close(y, x @ model.weight.T)
-    y.backward(torch.eye(model.out_features))
+    identity = torch.eye(model.in_features, requires_grad=True)
+    assert torch.equal(model(identity), model.weight.T)  # in whatever order the sums are made
+    model(x).backward(torch.eye(model.out_features))
     return x.grad, x.detach()
 
 
