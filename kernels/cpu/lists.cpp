@@ -5,8 +5,9 @@ namespace wb {
 namespace {
 
 // Runs are out of order, so the processor cannot guess which row comes next. Fetching it gains on
-// Zen 3, and costs a tenth on Skylake, where a row has twice the lines.
-constexpr bool kFetchesRows = kLanes < 16;
+// Zen 3, and in bf16 on Zen 4. It costs a tenth on Skylake, where a row has twice Zen 3's lines.
+template <bool Paired>
+constexpr bool kFetchesRows = kLanes < 16 || Paired;
 constexpr int kRunsAhead = 2;
 
 template <int V>
@@ -60,7 +61,7 @@ void sweep_lists(const Lists<Paired>& lists, const Sweep& s) {
       upcoming.prefetch(share);
       if (!First && !run.count) continue;
       const Run later = chunk.runs[(i + kRunsAhead) % kChunkRows];
-      if (kFetchesRows) prefetch_row<V>(first_row + later.row * kListTokens);
+      if (kFetchesRows<Paired>) prefetch_row<V>(first_row + later.row * kListTokens);
       float* const row = first_row + run.row * kListTokens;
       const float bias = First && s.bias ? s.bias[top + run.row] : 0;
       Floats sums[V];

@@ -8,8 +8,8 @@
 namespace wb {
 namespace {
 
-// An output of this size would leave L2 before anyone read it, so it is written past the caches.
-constexpr int64_t kStreamBytes = 4 << 20;
+// So many outputs would leave L2 before anyone read them, so they are written past the caches.
+constexpr int64_t kStreamedNumbers = 1 << 20;
 // With AVX2 that pays only while there is too little arithmetic to hide the writes. On Zen 3.
 constexpr double kMostStreamedCost = 0.2;
 // malloc maps an output of this size afresh for each call, so every page of it faults.
@@ -67,13 +67,14 @@ struct Output {
           sums_(sums),
           width_(width),
           tokens_(tokens.size),
-          rows_(rows.size) {}
+          rows_(rows.size),
+          line_(kLineBytes / bytes_of(y.type)) {}
 
     // Goes just fast enough to keep up.
     void advance(int rows) override {
-      const int pieces = ceil_div(width_ / kLanes * (rows - finished_), kLineFloats);
+      const int pieces = ceil_div(width_ / kLanes * (rows - finished_), line_);
       finished_ = rows;
-      for (int i = 0; i < pieces && row_ + kLineFloats <= rows; i++) write_piece();
+      for (int i = 0; i < pieces && row_ + line_ <= rows; i++) write_piece();
     }
 
     void finish() override {
@@ -83,28 +84,31 @@ struct Output {
    private:
     // A piece is one vector of tokens by one cache line of rows.
     void write_piece() {
-      const int rows = extent(row_, kLineFloats, rows_), tokens = extent(token_, kLanes, tokens_);
+      const int rows = extent(row_, line_, rows_), tokens = extent(token_, kLanes, tokens_);
       const float* from = sums_ + row_ * width_ + token_;
       const int64_t at = corner_ + token_ * y_.stride + row_;
-      if (y_.stream && tokens == kLanes) {
-        stream_transposed(from, width_, static_cast<float*>(y_.values) + at, y_.stride);
-      } else {
-        with_type(y_.type, [&](auto number) {
-          auto* to = static_cast<decltype(number)*>(y_.values) + at;
-          WB_UNROLL
-          for (int t = 0; t < kLanes; t++)
-            __builtin_prefetch(to + t * y_.stride + kLineFloats, 0, 2);
-          transpose(from, width_, to, y_.stride, rows, tokens);
-        });
-      }
+      with_type(y_.type, [&](auto number) {
+        using Number = decltype(number);
+        auto* to = static_cast<Number*>(y_.values) + at;
+        const bool whole = tokens == kLanes && rows == line_;
+        if constexpr (!std::is_same_v<Number, Fp16>) {
+          if (whole && y_.stream) return transpose_lines<true>(from, width_, to, y_.stride);
+        }
+        WB_UNROLL
+        for (int t = 0; t < kLanes; t++) __builtin_prefetch(to + t * y_.stride + line_, 0, 2);
+        if constexpr (std::is_same_v<Number, Bf16>) {
+          if (whole) return transpose_lines<false>(from, width_, to, y_.stride);
+        }
+        transpose(from, width_, to, y_.stride, rows, tokens);
+      });
       token_ += kLanes;
-      if (token_ >= tokens_) token_ = 0, row_ += kLineFloats;
+      if (token_ >= tokens_) token_ = 0, row_ += line_;
     }
 
     const Output& y_;
     const int64_t corner_;
     const float* const sums_;
-    const int width_, tokens_, rows_;
+    const int width_, tokens_, rows_, line_;
     int finished_ = 0, row_ = 0, token_ = 0;
   };
 };
@@ -114,10 +118,10 @@ Grid as_image(int64_t channels, int64_t tokens) {
   return {1, channels, 0, {{{1, 1, 0, 1}, {1, 1, 0, 1}, {tokens, tokens, 0, 1}}}};
 }
 
-bool worth_streaming(const void* y, int64_t tokens, const Packed& weight) {
+bool worth_streaming(const void* y, int type, int64_t tokens, const Packed& weight) {
   const bool pays = kLanes == kLineFloats || (kLanes == 8 && weight.cost < kMostStreamedCost);
-  return pays && tokens * weight.rows * int64_t{sizeof(float)} >= kStreamBytes &&
-         weight.rows % kLineFloats == 0 && reinterpret_cast<uintptr_t>(y) % kLineBytes == 0;
+  return pays && tokens * weight.rows >= kStreamedNumbers &&
+         (weight.rows * bytes_of(type) | reinterpret_cast<uintptr_t>(y)) % kLineBytes == 0;
 }
 
 // Only advice, which is all that most systems need in order to map the memory in large pages.
@@ -149,7 +153,7 @@ int wb_product(const void* x, int type, int64_t tokens, int64_t x_stride, const 
       return multiply(input, tokens, weight, bias,
                       ImageOutput{y, type, as_image(weight.rows, tokens)}, threads);
     }
-    const bool stream = type == WB_FP32 && worth_streaming(y, tokens, weight);
+    const bool stream = worth_streaming(y, type, tokens, weight);
     return multiply(input, tokens, weight, bias, Output{y, type, weight.rows, stream}, threads);
   };
   return unless_out_of_memory([&] {

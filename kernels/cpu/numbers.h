@@ -65,11 +65,14 @@ WB_INLINE Number to_nearest_bf16(Number v) {
   return load<Number>(&result);
 }
 
+#if defined(__AVX512BF16__)
+// The instructions that round take a subnormal number for zero, so those go the long way.
+WB_INLINE uint32_t subnormal_lanes(Floats v) { return _mm512_fpclass_ps_mask(v, 0x20); }
+#endif
+
 WB_INLINE void store_floats(Bf16* to, Floats v) {
 #if defined(__AVX512BF16__)
-  // The instruction takes a subnormal number for zero, so those go the long way.
-  constexpr int kSubnormal = 0x20;
-  if (!_mm512_fpclass_ps_mask(v, kSubnormal)) return store(to, _mm512_cvtneps_pbh(v));
+  if (!subnormal_lanes(v)) return store(to, _mm512_cvtneps_pbh(v));
 #endif
   store_words(to, (Words)to_nearest_bf16(v) >> 16);
 }

@@ -13,7 +13,9 @@ constexpr double kListCost = 1.4;
 constexpr double kLeastNarrowCost = 8;
 // Of the blocks of lists, from the narrowest.
 constexpr int kWidths[] = {kListColumns, 2 * kListColumns, kWideColumns};
-constexpr int kPairedWidths[] = {96, 192};
+// Paired, the narrow width is for lists that cost at least this much. Measured on Zen 4.
+constexpr int kPairedWidths[] = {96, kWideColumns};
+constexpr double kLeastPairedNarrowCost = 0.22;
 constexpr int kSampleStrips = 8, kSampleColumns = 256;
 
 // read(rows, columns, stage) writes a piece of the sample. A strip spends two multiply-adds on a
@@ -59,9 +61,9 @@ struct Blank : Reader, Writer {
 // The width of the blocks, by timing a corner of the weight, which is packed into `packed`.
 int list_block_columns(const Weight& weight, double cost, Packed& packed) {
   constexpr int kPanels = 4;
-  const int usual = cost * kListColumns < kLeastNarrowCost;
   // A block's edges decide which non-zeros are paired, and that may change how a sum is rounded.
-  if (is_paired(weight.product_type)) return kPairedWidths[usual];
+  if (is_paired(weight.product_type)) return kPairedWidths[cost < kLeastPairedNarrowCost];
+  const int usual = cost * kListColumns < kLeastNarrowCost;
   Weight corner = weight;
   corner.rows = std::min<int64_t>(weight.rows, kListBandRows);
   corner.columns = std::min<int64_t>(weight.columns, 2 * kWideColumns);

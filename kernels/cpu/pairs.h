@@ -104,4 +104,19 @@ WB_INLINE Floats narrow(Floats first, Floats second) {
   return shuffle_shorts<Narrow<High>>(first, second);
 }
 
+struct Alternate {
+  static constexpr int lane(int i) { return i % 2 * kLanes + i / 2; }
+};
+
+// Each cell holds a lane of `low` and the same lane of `high`, in bf16.
+WB_INLINE Floats rounded_pairs(Floats low, Floats high) {
+#if defined(__AVX512BF16__)
+  if (!(subnormal_lanes(low) | subnormal_lanes(high))) {
+    const auto halves = (Floats)_mm512_cvtne2ps_pbh(high, low);
+    return shuffle_shorts<Alternate>(halves, halves);
+  }
+#endif
+  return (Floats)((Words)to_nearest_bf16(low) >> 16 | (Words)to_nearest_bf16(high));
+}
+
 }  // namespace wb

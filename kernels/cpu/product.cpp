@@ -17,7 +17,7 @@ Plan::Plan(const Packed& packed, int64_t tokens, int threads)
   const int64_t to_share = threads > 1 ? ceil_div(kTasksPerThread * threads, panels_) : 1;
   const int64_t bands = std::max(ceil_div(rows_, lists ? kListBandRows : kBandRows),
                                  std::min(to_share, rows_ / kLeastBandRows));
-  const int unit = lists ? kChunkRows : kLineFloats;
+  const int unit = lists ? kChunkRows : kLineBytes / sizeof(Bf16);  // whole lines of y
   band_rows_ = ceil_div(ceil_div(rows_, bands), unit) * unit;
   bands_ = ceil_div(rows_, band_rows_);
 }

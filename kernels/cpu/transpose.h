@@ -51,19 +51,36 @@ WB_INLINE void transpose_square(const From* from, int64_t from_stride, To* to, i
   for (int i = 0; i < kLanes; i++) store_floats(to + i * to_stride, v[i]);
 }
 
-// Transposes kLineFloats rows of kLanes, and writes each line whole, past the caches.
-WB_INLINE void stream_transposed(const float* from, int64_t from_stride, float* to,
-                                 int64_t to_stride) {
-  constexpr int kSquares = kLineFloats / kLanes;
+// v[i] becomes column i of 2 * kLanes rows, in bf16. Rounding first halves the shuffles.
+WB_INLINE void load_transposed_pairs(const float* from, int64_t stride, Floats* v) {
+  WB_UNROLL
+  for (int i = 0; i < kLanes; i++) {
+    v[i] = rounded_pairs(load(from + 2 * i * stride), load(from + (2 * i + 1) * stride));
+  }
+  transpose_vectors(v);
+}
+
+// Transposes rows of kLanes into whole lines of fp32 or bf16, and writes them past the caches if so
+// asked.
+template <bool Stream, class To>
+WB_INLINE void transpose_lines(const float* from, int64_t from_stride, To* to, int64_t to_stride) {
+  constexpr int kSquares = kLineFloats / kLanes, kRows = sizeof(Floats) / sizeof(To);
   Floats v[kSquares][kLanes];
   WB_UNROLL
   for (int s = 0; s < kSquares; s++) {
-    load_transposed(from + s * kLanes * from_stride, from_stride, v[s]);
+    if constexpr (std::is_same_v<To, Bf16>) {
+      load_transposed_pairs(from + s * kRows * from_stride, from_stride, v[s]);
+    } else {
+      load_transposed(from + s * kRows * from_stride, from_stride, v[s]);
+    }
   }
   WB_UNROLL
   for (int i = 0; i < kLanes; i++) {
     WB_UNROLL
-    for (int s = 0; s < kSquares; s++) stream(to + i * to_stride + s * kLanes, v[s][i]);
+    for (int s = 0; s < kSquares; s++) {
+      auto* line = reinterpret_cast<float*>(to + i * to_stride + s * kRows);
+      Stream ? stream(line, v[s][i]) : store(line, v[s][i]);
+    }
   }
 }
 

@@ -138,3 +138,19 @@ def test_no_bit_depends_on_the_tile_or_the_threads(cpu, threads, sparsity, dtype
         kernels.force_tile(-1)
     torch.testing.assert_close(forced, [timed] * 6, atol=0, rtol=0)
     torch.testing.assert_close(timed[1], dy.float().T @ x.float() * mask, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("outputs", [96, 1024, 1040])
+@pytest.mark.parametrize("mask", ["2:4t", "lists"])
+def test_whole_lines_of_an_output_are_rounded_as_a_cast_does(cpu, mask, outputs):
+    """The wider two are large enough to bypass the caches, and the last is not made of lines."""
+    layer, x = nn.Linear(40, outputs), integers(1031, 40)
+    layer.weight.data, layer.bias.data = 7 * integers(outputs, 40), integers(outputs)
+    sparse(layer, **MASKS[mask])
+    x[500] = math.nan
+    with torch.autocast("cpu"):
+        y = layer(x)
+    wanted = nn.functional.linear(x, layer.weight, layer.bias).bfloat16()
+    assert y[500].isnan().any()
+    y[500] = wanted[500] = 0
+    assert torch.equal(y, wanted)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from workbench.backends.convolver import Convolver, Fixed, Layout
-from workbench.backends.dense import has_fast_dense_product
+from workbench.backends.dense import has_fast_dense_product, is_amd
 from workbench.native.cpu import CpuKernels
 from workbench.native.problem import Problem
 
@@ -87,12 +87,17 @@ class CpuConvolver(Convolver):
         return dweight if self.casts_weight else dweight.to(x.dtype), dbias.to(x.dtype)
 
     def _beats_stock(self, dy: Tensor, x: Tensor) -> bool:
-        """At a whole weight gradient. In fp32 that has been measured for AVX2 alone."""
+        """At a whole weight gradient, with the bias's. Measured on Zen 3, Zen 4 and Skylake."""
         if dy.stride(1) != 1 or x.stride(1) != 1:
             return False
-        if x.dtype != torch.float32:
-            return not has_fast_dense_product(x.dtype)
-        return self.kernels.instruction_set == "avx2" and x.shape[0] >= _LEAST_DENSE_TOKENS
+        if x.dtype == torch.float32:  # MKL is tuned for Intel's AVX-512
+            vectors = self.kernels.instruction_set
+            ahead = vectors == "avx2" or (vectors == "avx512" and is_amd())
+        elif not has_fast_dense_product(x.dtype):
+            return True
+        else:
+            ahead = x.dtype == torch.bfloat16 and self.kernels.has_bf16_products and is_amd()
+        return ahead and x.shape[0] >= _LEAST_DENSE_TOKENS
 
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return self.kernels.mvue(dy.contiguous(), draws)

@@ -23,6 +23,11 @@ def has_fast_dense_product(dtype: torch.dtype) -> bool:
     return _has(*features.get(dtype, ()))
 
 
+@functools.cache
+def is_amd() -> bool:
+    return _has("sse4a")  # which no other maker's processors have
+
+
 def has_matrix_units(dtype: torch.dtype) -> bool:
     features = {torch.bfloat16: ("amx_bf16",), torch.float16: ("amx_fp16",)}
     return _has(*features.get(dtype, ()))

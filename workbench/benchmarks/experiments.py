@@ -15,6 +15,7 @@ from workbench.training.launch import prepared
 
 # Of one timing, since a small model's step is too short to time alone. A GPU's are repeated.
 _SECONDS, _GPU_SECONDS = 0.2, 0.02
+_LONGEST_INTERVAL = 10  # times that. A timing holds whole intervals between mask updates up to this
 
 
 def against_dense(
@@ -38,6 +39,9 @@ def against_dense(
         ours()
         once = hardware.seconds(began, hardware.mark())
         count = math.ceil((_GPU_SECONDS if on_gpu else _SECONDS) / once)
+        interval = experiment.sparsifier._context.timeline.refresh_every
+        if interval <= _LONGEST_INTERVAL * count:
+            count = math.ceil(count / interval) * interval
         steps = {rival: dense_step(experiment, rival) for rival in rivals_of(experiment)}
         rivals = {rival: repeated(step, count) for rival, step in steps.items() if step}
         stock, size = next(iter(rivals)), experiment.settings.trainer.batch_size
