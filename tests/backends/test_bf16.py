@@ -88,6 +88,29 @@ def test_autocast_makes_no_copy_of_the_weight_or_its_gradient(cpu, name):
     assert list(layer.bias.shape) in cast and list(layer.weight.shape) not in cast
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("way", ["masked", "auto", "sliced", "torch.func"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_dense_product_obeys_autocast_too(name, way, dtype):
+    """At a tenth, `auto` multiplies densely."""
+    make, shape = LAYERS[name]
+    layer, x = make(), integers(*shape, most=1).to(dtype)
+    layer.weight.data, layer.bias.data = (integers(*p.shape, most=1) for p in layer.parameters())
+    stock = copy.deepcopy(layer)
+    options = {"backend": "masked" if way == "masked" else "auto"}
+    options |= {"memory_budget": "64 MB"} if way == "sliced" else {}
+    wb.sparsify(
+        layer, torch.optim.SGD(layer.parameters()), "sr_ste", "unstructured", 0.1, **options
+    )
+    with torch.autocast("cpu"):
+        y = torch.func.vjp(layer, x)[0] if way == "torch.func" else layer(x)
+        wanted = stock(x)
+    assert y.dtype == torch.bfloat16 and torch.equal(y, wanted)
+    if way != "torch.func":
+        y.sum().backward(), wanted.sum().backward()
+        torch.testing.assert_close(layer.weight.grad.bfloat16(), stock.weight.grad.bfloat16())
+
+
 def test_a_second_derivative_under_autocast(cpu):
     ours = sparse(nn.Linear(16, 8), pattern="2:4t", method="sr_ste")
     stock, x = nn.Linear(16, 8), torch.randn(5, 16, requires_grad=True)

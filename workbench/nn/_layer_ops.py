@@ -104,7 +104,8 @@ def stock(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     x, spec = padded(x, spec)
     geometry = spec.stride, spec.before, spec.dilation, spec.transposed, spec.output_padding
-    return torch.convolution(x, weight, bias, *geometry, spec.groups)
+    bias = None if bias is None else autocast(bias)  # on a CPU, autocast skips this operator
+    return torch.convolution(autocast(x), autocast(weight), bias, *geometry, spec.groups)
 
 
 def _gradients(
