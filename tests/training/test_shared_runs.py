@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import workbench as wb
-from tests.processes import python
+from tests.processes import TINY, python
 from tests.training.small import assert_same_bits, cut_back, train
 from workbench import export
 from workbench.tracking import trust
@@ -116,6 +116,12 @@ def test_nothing_in_it_is_resolved(monkeypatch):
     path = shared({"name": "${oc.env:SECRET}"})
     assert wb.train("resume=shared").config["name"] == "${oc.env:SECRET}"
     assert not any(b"hunter2" in f.read_bytes() for f in path.rglob("*") if f.is_file())
+
+
+@pytest.mark.parametrize("name", ["a${b", "1e3", "no", "2:4", "\\${é}"])
+def test_any_text_is_stored_as_it_is(name):
+    own = wb.train(*TINY, name=name, out=Path("run"))
+    assert own.config["name"] == wb.train("resume=run").config["name"] == name
 
 
 def test_ones_own_factory_resumes_from_any_folder():

@@ -31,7 +31,7 @@ def _set_threads(count: int) -> None:
 
 
 def _measure(sizes: Sizes, backend: str | None) -> float:
-    tiny = Sizes(tokens=8, width=8, depth=1, context=8)
+    tiny = Sizes(tokens=8, width=32, depth=1, context=8)
     # This loads the libraries, which are not counted.
     gpt_learner(tiny, backend, sizes.hardware).step(gpt_batch(tiny))
     before = peak_bytes()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+import yaml
 from torch import Tensor
 
 from workbench._errors import InputError, warn
@@ -116,7 +116,8 @@ class RunDirectory:
             except DamagedSummary:
                 warn(f"{path / 'summary.json'} is damaged, and is made again from the metrics.")
             self.summary.pop("error", None)
-        write_atomically(path / "config.yaml", OmegaConf.to_yaml(config).encode())
+        stored = yaml.safe_dump(dict(config), allow_unicode=True, sort_keys=False)
+        write_atomically(path / "config.yaml", stored.encode())
         for folder in ("masks", "weights", "checkpoints"):
             (path / folder).mkdir(exist_ok=True)
         self._rows.touch()
