@@ -149,3 +149,16 @@ def test_a_huge_block_on_a_small_matrix_is_one_of_the_matrixs_size(pattern):
     scores, sparsity = torch.rand(4, 8192, 16), 0.5 if "block" in pattern else None
     small = pattern.replace("65536x", "4x").replace("x65536", "x8192").replace("65536", "4")
     assert torch.equal(*(wb.make_mask(scores, own, sparsity) for own in (pattern, small)))
+
+
+def test_every_mask_from_a_function_is_checked_and_not_only_the_first():
+    def relapse(layer):
+        return layer.choose(layer.weight.abs()) if layer.first else torch.ones_like(layer.mask)
+
+    model = nn.Linear(16, 16)
+    optimizer = torch.optim.SGD(model.parameters())
+    sparsifier = wb.sparsify(model, optimizer, relapse, "2:4")
+    model(torch.ones(16)).sum().backward()
+    with pytest.raises(wb.InputError, match="relapse.* does not obey pattern '2:4'"):
+        optimizer.step()
+    assert wb.check_mask(sparsifier.masks()["weight"], "2:4")

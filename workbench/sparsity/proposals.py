@@ -11,7 +11,7 @@ from workbench.patterns import NM
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity import registry
 from workbench.sparsity.layer import Layer
-from workbench.sparsity.methods.method import Method, Reweighted
+from workbench.sparsity.methods.method import FromFunction, Method, Reweighted
 from workbench.sparsity.view import LayerView
 
 
@@ -50,8 +50,8 @@ def obeys(layer: Layer, mask: Tensor) -> bool:
 def _verified(method: Method, layer: Layer, chosen: object) -> Tensor:
     wanted = f"method {method.name!r} must return a mask for {layer.name}"
     mask = registry.as_tensor(chosen, wanted, layer.shape).to(layer.weight.device, torch.bool)
-    proven = layer.sparse and type(method).__module__.startswith("workbench.")
-    if not proven and not obeys(layer, mask):
+    ours = type(method).__module__.startswith("workbench.") and not isinstance(method, FromFunction)
+    if not (ours and layer.sparse) and not obeys(layer, mask):
         raise InputError(
             f"the mask that method {method.name!r} chose for {layer.name} does not obey pattern "
             f"'{layer.pattern}'. layer.choose(scores) gives one that does."
