@@ -254,6 +254,7 @@ def test_auto_is_right_whichever_it_takes(site):
 def test_auto_decides_again_as_the_weight_grows_sparser(pretend, compiled):
     torch.compiler.reset()
     own, layer = pretend("sm_100"), nn.Linear(64, 64, dtype=F16)
+    nn.init.uniform_(layer.weight, 1, 2)  # in fp16, the usual start may draw a zero
     optimizer = torch.optim.SGD(layer.parameters(), lr=0)
     options = {
         "sparsity": 0.75,

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import workbench as wb
-from workbench.backends.cuda import reuse
+from workbench import backends
 from workbench.models import GPT
 from workbench.training.hardware import GpuHardware
 from workbench.training.learner import Learner, Switches
@@ -94,12 +94,11 @@ def test_only_the_first_step_waits(site, monkeypatch, precision, method):
 
 
 def test_the_passes_of_a_step_share_each_packed_weight(site, monkeypatch):
-    once, packs = reuse.once, []
-
-    def counted(gpu, weight, what, make):
-        return once(gpu, weight, what, lambda: packs.append(what) or make())
-
-    monkeypatch.setattr(reuse, "once", counted)
+    owner, name = torch, "_cslt_compress"
+    if site.backend == "cutlass":
+        owner, name = backends.resolve("cutlass", site.gpu.device).kernels, "pack"
+    real, packs = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda *given: packs.append(1) or real(*given))
     counts = []
     for accumulate in (1, 4):
         learner, _ = learner_on(site, "bf16", accumulate=accumulate)
