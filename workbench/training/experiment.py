@@ -10,7 +10,7 @@ from workbench._build import build, build_part, not_a_group
 from workbench._errors import InputError, about, require_type
 from workbench.data._dataset import as_source
 from workbench.data._source import Batch, Source, Split
-from workbench.patterns import Channel
+from workbench.patterns import Channel, parse_pattern
 from workbench.sparsity import methods, refusals, schedules
 from workbench.sparsity.shrink import excluded_weights, shrink
 from workbench.sparsity.sparsifier import Sparsifier
@@ -45,6 +45,8 @@ class Experiment:
         self.settings, self.hardware, self.ranks = settings, hardware, ranks
         given, trainer = given or Given(), settings.trainer
         self._check_ranks()
+        if isinstance(settings.pattern, str):
+            parse_pattern(settings.pattern)  # so that a bad one is refused before anything is built
         randomness.seed_all(settings.seed)
         self.method = given.method_for(settings.method)
         self.lr_factor: Callable[[int, int], float] = build("lr_schedule", settings.lr_schedule)
