@@ -1,5 +1,6 @@
 """What methods do with the user's optimizer: read its options, and make it forget."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,17 +19,25 @@ def group_of(optimizer: Optimizer | None, parameter: Tensor) -> dict[str, Any]:
 
 
 def forget_entries(optimizer: Optimizer | None, parameter: Tensor, entries: Tensor) -> None:
-    for name, value in optimizer.state.get(parameter, {}).items() if optimizer else ():
-        # Rprop's step size is a rate, and at zero it would never recover.
-        if isinstance(value, Tensor) and value.shape == parameter.shape and name != "step_size":
-            shards.local(value).masked_fill_(entries, 0)
+    for name, value in _entrywise_state(optimizer, parameter):
+        if name != "step_size":  # Rprop's is a rate, and at zero it would never recover
+            value.masked_fill_(entries, 0)
 
 
 def mask_other_iterates(optimizer: Optimizer | None, parameter: Tensor, mask: Tensor) -> None:
     """A schedule-free optimizer's `z` and ASGD's `ax` are weights too, and may be swapped in."""
+    for name, value in _entrywise_state(optimizer, parameter):
+        if name in ("z", "ax"):
+            value.masked_fill_(~mask, 0)
+
+
+def _entrywise_state(
+    optimizer: Optimizer | None, parameter: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """This rank's part of each tensor that has an entry for each of the parameter's."""
     for name, value in optimizer.state.get(parameter, {}).items() if optimizer else ():
-        if name in ("z", "ax") and isinstance(value, Tensor) and value.shape == parameter.shape:
-            shards.local(value).masked_fill_(~mask, 0)
+        if isinstance(value, Tensor) and value.shape == parameter.shape:
+            yield name, shards.local(value)
 
 
 def forget_all(optimizer: Optimizer) -> None:

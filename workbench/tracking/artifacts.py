@@ -6,13 +6,14 @@ from typing import Any
 
 from workbench import _paths
 from workbench._errors import InputError
+from workbench.tracking import final_weights
 
 SCHEME = "wandb://"
 _CONTENTS = (
     "config.yaml",
     "summary.json",
     "metrics.jsonl",
-    "model.safetensors",
+    final_weights.NAME,
     "masks/step-*",
     "weights/step-*",
 )

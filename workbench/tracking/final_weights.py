@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench._files import crc32, write_atomically
+from workbench.packing.dtypes import as_bytes
 from workbench.tracking import checkpoints
 
 NAME, CHECKSUM = "model.safetensors", "weights_crc32"
@@ -44,9 +45,5 @@ def _agrees(weights: Mapping[str, Tensor], run: Path, step: int) -> bool:
     except checkpoints.Damaged:  # or deleted
         return True
     return weights.keys() == saved.keys() and all(
-        torch.equal(_bytes(own), _bytes(saved[key])) for key, own in weights.items()
+        torch.equal(as_bytes(own), as_bytes(saved[key])) for key, own in weights.items()
     )
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)

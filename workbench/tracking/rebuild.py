@@ -54,7 +54,7 @@ def _weights(
 ) -> tuple[dict[str, Tensor], Any]:
     """By default the final ones, or those of the newest checkpoint if the run did not get that far.
     With them comes the structure of the model at that time."""
-    final, saved = path / "model.safetensors", checkpoints.steps(path)
+    final, saved = path / final_weights.NAME, checkpoints.steps(path)
     if final.exists() and step in (None, summary["step"]):
         if not (damage := final_weights.damage(path, summary)):
             return safetensors.torch.load_file(final), summary.get("structure", {})

@@ -141,7 +141,7 @@ def code_folders(node: Any) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def resume_command(path: Path, ranks: int, given: Sequence[str], config: Any = None) -> str:
+def resume_command(path: Path, ranks: int, given: Sequence[str], config: Mapping[str, Any]) -> str:
     """given: the arguments of `wb.train` that stood in for the config's own."""
     word = f"resume={path}"
     if not re.fullmatch(r"[\w./-]+", str(path), re.ASCII):
@@ -153,9 +153,9 @@ def resume_command(path: Path, ranks: int, given: Sequence[str], config: Any = N
     return shlex.join([sys.executable, *launcher, "-m", "workbench.run", *words])
 
 
-def _needs_trust(config: Any, path: Path) -> bool:
+def _needs_trust(config: Mapping[str, Any], path: Path) -> bool:
     try:
         trust.require_harmless(config, path)
     except trust.Untrusted:
         return True
-    return bool(config and config.get("trust"))
+    return bool(config.get("trust"))

@@ -18,6 +18,7 @@ from workbench._errors import (
 from workbench.sparsity.shrink import ALLOCATIONS, SCORES
 from workbench.sparsity.timeline import check_duration, to_steps
 from workbench.tracking.wandb_mirror import WandbSettings
+from workbench.training.yaml_values import is_users_own
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
 def _require_finite(value: Any, key: str, ours: bool) -> None:
     """Infinity may mean something to a user's own class."""
     if isinstance(value, Mapping):
-        ours &= str(value.get("_target_", "workbench.")).startswith(("workbench.", "torch."))
+        ours &= not is_users_own(value)
         for name, own in value.items():
             _require_finite(own, f"{key}.{name}".lstrip("."), ours)
     elif isinstance(value, list | tuple):

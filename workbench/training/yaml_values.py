@@ -1,6 +1,7 @@
 """Values as people write them, which YAML takes for something else: `2:4`, `90%`, `name: 7`."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -85,12 +86,17 @@ def _unsexagesimal(value: Any) -> Any:
     return ":".join(map(str, [value, *reversed(digits)]))
 
 
+def is_users_own(node: Mapping[str, Any]) -> bool:
+    """Whether it holds the options of a class that is neither ours nor torch's."""
+    return not str(node.get("_target_", "workbench.")).startswith(("workbench.", "torch."))
+
+
 def _with_fractions(value: Any, key: str) -> Any:
     """90% is 0.9, except among the options of a user's own class, where it may be meant as text."""
     if key in _TEXT_KEYS:
         return value
     if isinstance(value, dict):
-        if not str(value.get("_target_", "workbench.")).startswith(("workbench.", "torch.")):
+        if is_users_own(value):
             return value
         return {own: _with_fractions(v, f"{key}.{own}".lstrip(".")) for own, v in value.items()}
     if isinstance(value, list):

@@ -15,7 +15,7 @@ from workbench.patterns._stack import as_stack
 from workbench.sparsity import registry, shards
 from workbench.sparsity.selection import select
 from workbench.sparsity.sparsifier import Sparsifier
-from workbench.tracking import history, snapshots
+from workbench.tracking import final_weights, history, snapshots
 from workbench.tracking.matrices import Frame, Orientation, orientations, rounded
 from workbench.tracking.run import Run, load_run
 
@@ -93,7 +93,7 @@ class OfRun(Recording):
     def _weight(self, name: str, step: int) -> tuple[Tensor, float] | None:
         if (file := self._file("weights", step)).exists():
             return snapshots.read_weight(file, name)
-        final = self._run.path / "model.safetensors"
+        final = self._run.path / final_weights.NAME
         if step != self.steps[-1] or not final.exists():
             return None
         return rounded(snapshots.read_final_weight(final, name))
