@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from workbench import methods, nn, patterns, schedules
+from workbench import _old_names, methods, nn, patterns, schedules
 from workbench._errors import (
     BackendError,
     InputError,
@@ -15,7 +15,7 @@ from workbench._errors import (
 from workbench._errors import needing_extra as _needing_extra
 from workbench._version import __version__
 from workbench.patterns import check_mask, make_mask
-from workbench.sparsity.registry import add_supported_layer
+from workbench.sparsity.selection.registry import add_supported_layer
 from workbench.sparsity.shrink import shrink, shrink_report
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from workbench.views.launcher import launcher
     from workbench.views.playground import playground
     from workbench.views.sensitivity import sensitivity
+
+_old_names.register()
 
 # These need more than torch and numpy, so they load on first use.
 _LAZY = {

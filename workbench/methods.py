@@ -1,5 +1,6 @@
 """The methods, for `wb.sparsify(method=...)` and for `_target_` in a config."""
 
+from workbench.sparsity.interface.layer_view import LayerView
 from workbench.sparsity.methods import (
     ACDC,
     ASP,
@@ -26,7 +27,6 @@ from workbench.sparsity.methods import (
     SynFlow,
     Wanda,
 )
-from workbench.sparsity.view import LayerView
 
 __all__ = [
     "ACDC",

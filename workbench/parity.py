@@ -1,9 +1,9 @@
 """Checks the back ends against stock torch: `python -m workbench.parity`. See docs/parity.md."""
 
 from workbench._command import run_and_exit
-from workbench.harness.check import check
-from workbench.harness.command import parity_command
-from workbench.harness.compare import ParityError
+from workbench.parity_checks.check import check
+from workbench.parity_checks.command import parity_command
+from workbench.parity_checks.compare import ParityError
 
 __all__ = ["ParityError", "check"]
 

@@ -1,6 +1,6 @@
 // Runs layers forward and backward through the kernels' C ABI, with no Python: `parity FOLDER...`.
 //
-// workbench/harness/program.py writes each folder, and compares the results. Tensors are raw,
+// workbench/parity_checks/program.py writes each folder, and compares the results. Tensors are raw,
 // contiguous and little-endian: fp32, or for the mask one byte an entry.
 //
 //   layer.txt   the words "workbench-parity 1"; linear, convolution or transposed; the padding

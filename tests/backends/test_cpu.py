@@ -11,12 +11,12 @@ import workbench as wb
 from tests.oracles import greedy_mask, integers
 from tests.processes import python
 from workbench import backends
-from workbench.backends.convolver import STOCK
+from workbench.backends.layer_kernels import STOCK
 from workbench.backends.masked import Pruning
 from workbench.backends.triton import step_trials
-from workbench.native.problem import Problem
-from workbench.nn._functional import sparse_linear
-from workbench.nn._setup import Setup
+from workbench.native.conv_shape import ConvShape
+from workbench.nn.dispatch.layer_config import LayerConfig
+from workbench.nn.ops.functional import sparse_linear
 from workbench.patterns import NM
 
 
@@ -26,7 +26,7 @@ def cpu():
 
 
 def linear(x, weight, bias):
-    return sparse_linear(x, weight, bias, Setup("cpu"))
+    return sparse_linear(x, weight, bias, LayerConfig("cpu"))
 
 
 def sparse_integers(rows, columns, pattern):
@@ -208,7 +208,7 @@ def test_one_token_on_a_weight_packed_once(cpu, pattern):
             integers(rows),
             integers(1, columns),
         )
-        y = cpu.convolver.fixed(weight, False)(Problem(1, 1, columns, rows), x, bias)
+        y = cpu.layer_kernels.fixed(weight, False)(ConvShape(1, 1, columns, rows), x, bias)
         assert torch.equal(y, x @ weight.T + bias)
 
 
@@ -218,7 +218,7 @@ def test_sixteen_bits_are_rounded_once_and_never_copied(cpu, dtype, pattern):
     weight, x, dy = sparse_integers(77, 301, pattern), 9 * integers(45, 301), integers(45, 77)
     wanted = [t.to(dtype) for t in (x @ weight.T, dy @ weight, dy.T @ x, x[:1] @ weight.T)]
     weight, x, dy = (t.to(dtype) for t in (weight, x, dy))
-    p, products = Problem(45, 1, 301, 77), cpu.convolver
+    p, products = ConvShape(45, 1, 301, 77), cpu.layer_kernels
     with torch.profiler.profile() as profile:
         results = [products.forward(p, x, weight, None), products.back(p, dy, weight, None)]
     assert "aten::copy_" not in {event.name for event in profile.events()}
@@ -231,11 +231,11 @@ def test_sixteen_bits_are_rounded_once_and_never_copied(cpu, dtype, pattern):
 def test_the_native_estimate_is_torchs_bit_for_bit(cpu, dtype):
     for dy in (torch.randn(37, 101), integers(400, 64, most=2), torch.randn(8, 9) * 1e-30):
         dy, draws = dy.to(dtype), torch.rand(-(-len(dy) // 4), dy.shape[1])
-        assert torch.equal(cpu.convolver.estimate(dy, draws), STOCK.estimate(dy, draws))
+        assert torch.equal(cpu.layer_kernels.estimate(dy, draws), STOCK.estimate(dy, draws))
     for bad in (math.inf, math.nan):
         for place in range(4):
             dy = torch.ones(4, 1, dtype=dtype).index_fill(0, torch.tensor(place), bad)
-            assert not cpu.convolver.estimate(dy, torch.rand(1, 1)).isfinite().all()
+            assert not cpu.layer_kernels.estimate(dy, torch.rand(1, 1)).isfinite().all()
 
 
 @pytest.mark.parametrize("size", [1, 255, 257, 5000])
@@ -252,5 +252,5 @@ def test_the_native_rank_is_a_stable_sorts(cpu, size):
 
 def test_an_estimate_that_is_packed_in_several_bands(cpu):
     dy, x = integers(8200, 300), integers(8200, 3)
-    gradient = cpu.convolver.estimated_gradient(Problem(8200, 1, 3, 300), dy, x)
+    gradient = cpu.layer_kernels.estimated_gradient(ConvShape(8200, 1, 3, 300), dy, x)
     assert torch.equal(gradient, dy.T @ x)

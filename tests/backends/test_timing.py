@@ -13,7 +13,7 @@ import workbench as wb
 from tests.oracles import train
 from workbench import backends
 from workbench.backends import timings
-from workbench.nn import _prepare
+from workbench.nn.dispatch import prepare as _prepare
 
 X = torch.ones(256, 128)
 

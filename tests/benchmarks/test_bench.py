@@ -14,7 +14,7 @@ from workbench.benchmarks.case import Case
 from workbench.benchmarks.command import bench_command
 from workbench.benchmarks.patterns import CURVE
 from workbench.benchmarks.rows import speed_row, tables
-from workbench.training.rivals import Rival
+from workbench.training.metrics.rivals import Rival
 
 
 def test_it_reports_every_case_as_a_table_and_as_json():

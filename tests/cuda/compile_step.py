@@ -11,7 +11,14 @@ from workbench.backends.triton import step, step_trials
 from workbench.native import gpu
 from workbench.patterns import NM
 
-KERNELS = {"select_in_rows", "select_in_tiles", "soft_threshold", "restore", "apply_mask", "census"}
+KERNELS = {
+    "select_in_rows",
+    "select_in_tiles",
+    "soft_threshold",
+    "restore",
+    "apply_mask",
+    "mask_counts",
+}
 BOTH_WAYS = NM(2, 4, transposable=True)
 # For each GPU: the dtype, the weight, and the patterns. A size of 1 is compiled in as a constant.
 CASES = [
@@ -55,6 +62,6 @@ for capability, dtype, weight, patterns in CASES:
         ptx, case = kernel.asm["ptx"], (kernel.name, capability)
         assert kernel.asm["cubin"] and f".target sm_{capability}" in ptx, case
         assert not re.search(r"\bfma\.|\.ftz\.", ptx), case  # the CPU does neither
-        if weight.shape == (64, 64) and kernel.name != "census":
+        if weight.shape == (64, 64) and kernel.name != "mask_counts":
             assert re.search(r"ld\.global\S*\.v[248]\.", ptx), case
             assert not kernel.metadata.shared and "shfl" not in ptx, case

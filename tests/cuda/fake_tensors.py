@@ -15,9 +15,9 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._subclasses import FakeTensorMode
 
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
-from workbench.nn._accelerated import accelerate
-from workbench.nn._link import Link
-from workbench.nn._setup import Setup
+from workbench.nn.dispatch.cache import DispatchCache
+from workbench.nn.dispatch.layer_config import LayerConfig
+from workbench.nn.modules.accelerated import accelerate
 
 KINDS = (SemiSparseLinear, SemiSparseActivationLinear, "2:4", "2:4t")
 HALF = {"device": "cuda", "dtype": torch.bfloat16}
@@ -26,7 +26,7 @@ HALF = {"device": "cuda", "dtype": torch.bfloat16}
 def make(kind, backend):
     if isinstance(kind, str):
         layer = nn.Linear(72, 100, **HALF)
-        accelerate(layer, "weight", Setup(backend, kind))
+        accelerate(layer, "weight", LayerConfig(backend, kind))
     else:
         layer = kind(72, 100, **HALF)
         layer.backend = backend  # naming it earlier would ask for a real GPU
@@ -64,9 +64,9 @@ def check_blocks(backend):
 
     torch.compiler.reset()
     layer = nn.Linear(72, 100, **HALF)
-    link = Link(layer.weight)
+    link = DispatchCache(layer.weight)
     link.mask = torch.empty_like(layer.weight, dtype=torch.bool)
-    accelerate(layer, "weight", Setup(backend, "block:32x32", link=link))
+    accelerate(layer, "weight", LayerConfig(backend, "block:32x32", link=link))
     y = torch.compile(layer, fullgraph=True, backend=keep)(torch.empty(3, 11, 72, **HALF))
     (product,) = calls
     assert y.shape == (3, 11, 100) and product.args[3] is not None  # the mask, to sample by

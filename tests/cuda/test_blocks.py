@@ -19,10 +19,10 @@ from tests.processes import python
 from workbench import backends
 from workbench.backends import rules
 from workbench.backends.triton import block_products
-from workbench.harness.cases import CASES
-from workbench.harness.command import entry
-from workbench.harness.targets import Target
 from workbench.native import gpu, machine
+from workbench.parity_checks.cases import CASES
+from workbench.parity_checks.command import entry
+from workbench.parity_checks.targets import Target
 from workbench.patterns import parse_pattern
 from workbench.sparsity.methods import BY_NAME
 

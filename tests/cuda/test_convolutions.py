@@ -9,9 +9,9 @@ from torch import nn
 import workbench as wb
 from tests.nn.convolutions import as_integers, assert_like_stock, random_convolution
 from tests.oracles import integers
-from workbench.harness.cases import CASES
-from workbench.harness.command import entry
-from workbench.harness.targets import Target
+from workbench.parity_checks.cases import CASES
+from workbench.parity_checks.command import entry
+from workbench.parity_checks.targets import Target
 
 F16, B16 = torch.float16, torch.bfloat16
 

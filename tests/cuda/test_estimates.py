@@ -13,7 +13,7 @@ from tests.oracles import integers
 from workbench import backends
 from workbench.backends.mvue import draws_for, estimate_rows, hashed_draws
 from workbench.native.cuda import CudaKernels
-from workbench.nn._relu2 import expect_sparse_input, squared_relu
+from workbench.nn.modules.relu2 import expect_sparse_input, squared_relu
 
 F16, B16 = torch.float16, torch.bfloat16
 

@@ -11,9 +11,9 @@ from tests.cuda.test_learner import counting
 from tests.processes import TINY
 from workbench.models import GPT, MLP
 from workbench.native import gpu
-from workbench.training.cuda_graphs import CUDA_GRAPHS
-from workbench.training.hardware import GpuHardware, Hardware
 from workbench.training.learner import Learner, Switches
+from workbench.training.runtime.cuda_graphs import CUDA_GRAPHS
+from workbench.training.runtime.hardware import GpuHardware, Hardware
 from workbench.training.tasks import Classification, NextToken
 
 STEPS = 8

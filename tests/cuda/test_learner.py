@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import workbench as wb
 from workbench import backends
 from workbench.models import GPT
-from workbench.training.hardware import GpuHardware
 from workbench.training.learner import Learner, Switches
+from workbench.training.runtime.hardware import GpuHardware
 from workbench.training.tasks import NextToken
 
 

@@ -102,7 +102,7 @@ def test_every_pass_gives_the_bits_of_plain_torch_on_the_cpu(fused, dtype, layou
     plain = step_trials.results(MASKED, *map(as_stack, start), pattern)
     for (part, result), (_, expected) in zip(ours, plain, strict=True):
         assert_same_bits(result, expected, part)
-    assert (fused.launched["restore"], fused.launched["census"]) == (6, 2)
+    assert (fused.launched["restore"], fused.launched["mask_counts"]) == (6, 2)
     assert fused.launched["select_in_rows"] + fused.launched["select_in_tiles"] == 4
     assert fused.launched["soft_threshold"] == 2 * (layout != "grouped")
 
@@ -113,8 +113,8 @@ def test_the_statistics_span_many_programs(fused):
     weight[7], weight[:, 290], history = 0, 0, torch.randint_like(mask.byte(), 4)
     for own in (latent, None):
         tensors = [t if t is None else t.to(DEVICE) for t in (weight, own, mask, previous, history)]
-        ours = fused.census(*tensors[:2], tensors[2:], 4)
-        expected = MASKED.census(weight, own, (mask, previous, history), 4)
+        ours = fused.mask_counts(*tensors[:2], tensors[2:], 4)
+        expected = MASKED.mask_counts(weight, own, (mask, previous, history), 4)
         assert ours.totals == expected.totals
         assert all(map(torch.equal, (t.cpu() for t in ours[1:]), expected[1:]))
 

@@ -10,7 +10,7 @@ from tests.oracles import integers
 from workbench.backends.cuda import choice
 from workbench.backends.mvue import draws_for, estimate_rows
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
-from workbench.training.hardware import GpuHardware
+from workbench.training.runtime.hardware import GpuHardware
 
 pytestmark = pytest.mark.gpu
 SHAPE = (130, 257, 256)

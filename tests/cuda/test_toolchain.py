@@ -12,9 +12,9 @@ from tests.cuda import host
 from tests.processes import CHECKOUT, python, run
 from workbench.backends.cuda.cutlass import CutlassBackend
 from workbench.benchmarks.gpu_cases import SIZES
-from workbench.harness import program
-from workbench.harness.cases import CASES
 from workbench.native import cuda, parity_build, toolkit
+from workbench.parity_checks import program
+from workbench.parity_checks.cases import CASES
 
 pytestmark = pytest.mark.cuda
 SPARSE_INSTRUCTIONS = {"sm_80": r"HMMA\.SP\.16832\.F32", "sm_90a": r"HGMMA\.SP\.64x\d+x32\.F32"}

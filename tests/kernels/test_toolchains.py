@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.processes import CHECKOUT, run
-from workbench.harness import program
-from workbench.harness.cases import CASES
 from workbench.native import parity_build
 from workbench.native.build import COMMON_FLAGS
+from workbench.parity_checks import program
+from workbench.parity_checks.cases import CASES
 
 pytestmark = pytest.mark.toolchains
 

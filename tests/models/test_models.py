@@ -4,7 +4,7 @@ import torch
 from tests.oracles import greedy_mask
 from workbench import InputError, sparsify
 from workbench.models import CNN, GPT, MLP, ResNet
-from workbench.nn._relu2 import squared_relu
+from workbench.nn.modules.relu2 import squared_relu
 
 
 def test_the_gpt_cannot_see_ahead():

@@ -20,7 +20,7 @@ from tests.models.timm_stand_in import stand_in
 from tests.processes import CHECKOUT, TINY, python, run
 from tests.project.test_manual import PAGES, blocks
 from workbench.benchmarks import command as bench
-from workbench.sparsity import registry
+from workbench.sparsity.selection import registry
 from workbench.studies.design import read_design
 from workbench.training import launch
 

@@ -9,7 +9,7 @@ PACKAGE = CHECKOUT / "workbench"
 # From the bottom up.
 FOLDERS = [
     *("native", "patterns", "backends", "nn", "surgery", "sparsity", "packing", "data", "models"),
-    *("tracking", "training", "views", "studies", "harness", "benchmarks"),
+    *("tracking", "training", "views", "studies", "parity_checks", "benchmarks"),
 ]
 
 

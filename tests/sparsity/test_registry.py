@@ -8,7 +8,7 @@ from torch import nn
 import workbench as wb
 from tests.oracles import mlp, pruned, train
 from workbench.nn import SemiSparseLinear
-from workbench.sparsity import registry
+from workbench.sparsity.selection import registry
 
 
 @pytest.fixture(autouse=True)

@@ -13,8 +13,8 @@ from tests.studies.test_study import table
 from workbench.studies.cases import cases_of
 from workbench.studies.command import study_command
 from workbench.studies.design import read_design
-from workbench.training.config import parse_request
-from workbench.training.sweep import for_launcher
+from workbench.training.config.compose import parse_request
+from workbench.training.sweep.multirun import for_launcher
 
 STUDIES = sorted(path.parent for path in CHECKOUT.glob("experiments/*/study.yaml"))
 each_study = pytest.mark.parametrize("folder", STUDIES, ids=lambda folder: folder.name)

@@ -15,8 +15,8 @@ from torch import nn
 
 import workbench as wb
 from workbench.sparsity.methods import BY_NAME
-from workbench.training.config import compose_job, parse_request
-from workbench.training.describe import describe
+from workbench.training.config.compose import compose_job, parse_request
+from workbench.training.config.describe import describe
 from workbench.training.launch import launch
 
 

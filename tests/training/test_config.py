@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 import workbench as wb
 from tests.processes import TINY
 from workbench.sparsity import methods, schedules
-from workbench.training.config import compose_job, parse_request
-from workbench.training.describe import describe
+from workbench.training.config.compose import compose_job, parse_request
+from workbench.training.config.describe import describe
 
 
 def experiment(text):

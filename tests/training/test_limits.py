@@ -58,7 +58,7 @@ def test_files(text, message):
 
 
 def test_any_model_is_refused_once_its_weights_outgrow_the_machine(monkeypatch):
-    monkeypatch.setattr("workbench.training.limits.total_bytes", lambda: 10**6)
+    monkeypatch.setattr("workbench.training.runtime.limits.total_bytes", lambda: 10**6)
     model = {"_target_": "tests.training.small.Net", "outputs": 10**5}
     with pytest.raises(wb.InputError, match="outputs=100000, its weights take over"):
         train(model=model)

@@ -14,7 +14,7 @@ from tests.processes import TINY
 from tests.training import small
 from tests.training.small import assert_same_bits, cut_back, resume, signal_at, train
 from workbench.sparsity.methods import BY_NAME
-from workbench.training.config import compose_job, parse_request
+from workbench.training.config.compose import compose_job, parse_request
 from workbench.training.launch import launch
 
 STORED = Path(__file__).with_name("stored")

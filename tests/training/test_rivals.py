@@ -10,8 +10,8 @@ import workbench as wb
 from tests.processes import python
 from tests.training import small
 from workbench.backends import dense, onednn
-from workbench.training.hardware import Hardware
-from workbench.training.rivals import speed_limit
+from workbench.training.metrics.rivals import speed_limit
+from workbench.training.runtime.hardware import Hardware
 
 
 @pytest.fixture

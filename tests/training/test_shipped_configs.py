@@ -9,7 +9,7 @@ from tests.data.own_files import write_arrays, write_images, write_language_mode
 from tests.data.test_cifar10 import write as write_cifar
 from tests.models.timm_stand_in import stand_in
 from tests.processes import CHECKOUT, TINY
-from workbench.training.config import compose_job, parse_request
+from workbench.training.config.compose import compose_job, parse_request
 from workbench.training.launch import check
 
 SHIPPED = sorted(path.relative_to(CHECKOUT / "conf") for path in CHECKOUT.glob("conf/*/*.yaml"))

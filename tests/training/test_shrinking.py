@@ -7,8 +7,8 @@ import workbench as wb
 from tests.data.idx_files import write_fashion
 from tests.processes import TINY
 from workbench.models import MLP
-from workbench.training.config import compose_job, parse_request
-from workbench.training.settings import read_settings
+from workbench.training.config.compose import compose_job, parse_request
+from workbench.training.config.settings import read_settings
 
 
 def fashion(*overrides, **objects):

@@ -8,9 +8,9 @@ import pytest
 
 import workbench as wb
 from tests.processes import TINY
-from workbench.training.command import run_command
-from workbench.training.config import Request
-from workbench.training.expansion import expand
+from workbench.training.cli import run_command
+from workbench.training.config.compose import Request
+from workbench.training.sweep.expansion import expand
 
 QUICK = (*TINY, "trainer.steps=2", "backend=masked")
 

@@ -12,7 +12,7 @@ from wandb.wandb_agent import Agent
 
 import workbench as wb
 from tests.processes import CHECKOUT, TINY
-from workbench.training.command import run_command
+from workbench.training.cli import run_command
 
 # An optimizer that notes each step, and in the third has something happen to its process.
 MISHAPS = """

@@ -7,7 +7,7 @@ import yaml
 
 import workbench as wb
 from tests.processes import TINY
-from workbench.training.command import run_command
+from workbench.training.cli import run_command
 
 RATE = "optimizer.lr=tag(log,interval(0.0001,0.1))"
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
-from workbench.backends.census import Census, Totals
-from workbench.backends.convolver import STOCK
-from workbench.backends.cpu_convolver import CpuConvolver
+from workbench.backends.cpu_layer_kernels import CpuLayerKernels
+from workbench.backends.layer_kernels import STOCK
+from workbench.backends.mask_counts import MaskCounts, Totals
 from workbench.backends.masked import MASKED, MaskedBackend, Pruning
 from workbench.backends.timings import Timings
+from workbench.native.conv_shape import ConvShape
 from workbench.native.cpu import CpuKernels
-from workbench.native.problem import Problem
 from workbench.patterns import NM, Pattern
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -24,8 +24,8 @@ class CpuBackend(MaskedBackend):
     name = "cpu"
 
     def __init__(self, kernels: CpuKernels) -> None:
-        self.kernels, self.convolver = kernels, CpuConvolver(kernels)
-        self.autocast_convolver = CpuConvolver(kernels, casts_weight=True)
+        self.kernels, self.layer_kernels = kernels, CpuLayerKernels(kernels)
+        self.autocast_convolver = CpuLayerKernels(kernels, casts_weight=True)
         self.timings = Timings(kernels.path)
 
     def objection(self, weight: Tensor) -> str | None:
@@ -116,16 +116,16 @@ class CpuBackend(MaskedBackend):
         else:
             super().restore_written_(weight, latent, written, in_latent)
 
-    def census(
+    def mask_counts(
         self, weight: Tensor, latent: Tensor | None, masks: Sequence[Tensor], width: int
-    ) -> Census:
+    ) -> MaskCounts:
         flat = all(_plain(weight, latent, mask=mask.view(torch.bool)) for mask in masks)
         if not (flat and weight.ndim == 2):
-            return super().census(weight, latent, masks, width)
-        totals, groups, rows, columns = self.kernels.census(
+            return super().mask_counts(weight, latent, masks, width)
+        totals, groups, rows, columns = self.kernels.mask_counts(
             weight, weight if latent is None else latent, masks, width
         )
-        return Census(Totals(*totals), groups, rows, columns)
+        return MaskCounts(Totals(*totals), groups, rows, columns)
 
     def _selects(self, weight: Tensor, pattern: NM, stacks: bool = False) -> bool:
         fits = (weight.ndim == 2 or (stacks and weight.ndim > 2)) and weight.numel() > 0
@@ -138,20 +138,20 @@ class CpuBackend(MaskedBackend):
             torch.randint(-9, 10, shape, generator=generator, dtype=torch.float32, device="cpu")
             for shape in ((38, 263), (99, 263), (99, 38), (38,))
         )
-        p, pattern = Problem(99, 1, 263, 38), NM(2, 4, transposable=True)
+        p, pattern = ConvShape(99, 1, 263, 38), NM(2, 4, transposable=True)
         pruned = MASKED.pruned(weight, pattern)
-        one_token = self.convolver.fixed(pruned, False)(p._replace(batch=1), x[:1], None)
+        one_token = self.layer_kernels.fixed(pruned, False)(p._replace(batch=1), x[:1], None)
         ranked = weight.flatten(), 999, weight.flatten() < 5
         for part, ours, expected in (
             ("mask", self.pruned(weight, pattern), pruned),
             (
                 "forward",
-                self.convolver.forward(p, x, pruned, bias),
+                self.layer_kernels.forward(p, x, pruned, bias),
                 x.double() @ pruned.double().T + bias,
             ),
             (
                 "input gradient",
-                self.convolver.back(p, dy, pruned, None),
+                self.layer_kernels.back(p, dy, pruned, None),
                 dy.double() @ pruned.double(),
             ),
             ("rank", self.top(*ranked), MASKED.top(*ranked)),
@@ -166,7 +166,7 @@ class CpuBackend(MaskedBackend):
                 )
 
     def _bf16_trials(
-        self, p: Problem, x: Tensor, dy: Tensor, pruned: Tensor
+        self, p: ConvShape, x: Tensor, dy: Tensor, pruned: Tensor
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
         for part, weight in (("strips", pruned), ("lists", pruned * (pruned > 7))):
             y = self.autocast_convolver.forward(p, x, weight, None)
@@ -177,7 +177,7 @@ class CpuBackend(MaskedBackend):
     def _convolution_trials(
         self, generator: torch.Generator
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
-        p = Problem(3, 1, 9, 7, (7, 12), (4, 12), (3, 3), (2, 1), (1, 1), (1, 1))
+        p = ConvShape(3, 1, 9, 7, (7, 12), (4, 12), (3, 3), (2, 1), (1, 1), (1, 1))
         x, dy, weight = (
             torch.randint(-9, 10, shape, generator=generator, dtype=torch.float64, device="cpu")
             for shape in (p.input_shape, p.output_shape, p.weight_shape)
@@ -188,9 +188,9 @@ class CpuBackend(MaskedBackend):
             ("back", dy, weight * mask),
             ("weight_gradient", dy, x),
         ):
-            ours = getattr(self.convolver, part)(p, first.float(), second.float(), None)
+            ours = getattr(self.layer_kernels, part)(p, first.float(), second.float(), None)
             yield f"convolution, {part}", ours, getattr(STOCK, part)(p, first, second, None)
-        sampled = self.convolver.weight_gradient(p, dy.float(), x.float(), mask)
+        sampled = self.layer_kernels.weight_gradient(p, dy.float(), x.float(), mask)
         yield "sampled gradient", sampled, STOCK.weight_gradient(p, dy, x, None) * mask
 
 

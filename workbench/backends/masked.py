@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
-from workbench.backends.census import Census, take_census
-from workbench.backends.convolver import STOCK
+from workbench.backends.layer_kernels import STOCK
+from workbench.backends.mask_counts import MaskCounts, count_masks
 from workbench.patterns import NM, VNM, FanIn, Pattern
 from workbench.patterns._ranking import top
 from workbench.patterns._stack import BULK, from_rows, from_tiles, rows, tiles
@@ -24,7 +24,7 @@ class Pruning(NamedTuple):
     mask: Tensor
     pruned: Tensor | None = None  # the masked weight; it may be `weight` itself
     copy: Tensor | None = None  # the weight as it was
-    history: Tensor | None = None  # see census.py
+    history: Tensor | None = None  # see mask_counts.py
 
 
 class MaskedBackend:
@@ -34,7 +34,7 @@ class MaskedBackend:
     """
 
     name = "masked"
-    convolver = STOCK
+    layer_kernels = STOCK
 
     def objection(self, weight: Tensor) -> str | None:
         """Why this back end has no product for this weight, if it has none."""
@@ -141,14 +141,14 @@ class MaskedBackend:
         """The same for a weight that was set to `written`, and not just masked."""
         torch.where(weight == written, latent, weight, out=latent if in_latent else weight)
 
-    def census(
+    def mask_counts(
         self, weight: Tensor, latent: Tensor | None, masks: Sequence[Tensor], width: int
-    ) -> Census:
+    ) -> MaskCounts:
         """All are stacks of one shape. masks: the mask, the previous one, and the history."""
         dense = weight
         if latent is not None:
             self.restore_(dense := weight.clone(), latent, masks[0])
-        return take_census(weight, dense, masks, width)
+        return count_masks(weight, dense, masks, width)
 
 
 def is_tiled(pattern: Pattern) -> TypeGuard[NM | VNM]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
-from workbench.training.hardware import Hardware
-from workbench.training.rivals import Rival, stock_rival
+from workbench.training.metrics.rivals import Rival, stock_rival
+from workbench.training.runtime.hardware import Hardware
 
 Work = Callable[[], object]
 Shape = tuple[int, int]

@@ -14,10 +14,10 @@ from workbench.benchmarks.dense_rivals import with_onednn
 from workbench.benchmarks.layers import layer_case
 from workbench.benchmarks.steps import rigl_case, step_case
 from workbench.nn import SemiSparseActivationLinear
-from workbench.nn._functional import sparse_linear
-from workbench.nn._setup import Setup
+from workbench.nn.dispatch.layer_config import LayerConfig
+from workbench.nn.ops.functional import sparse_linear
 from workbench.patterns import make_mask
-from workbench.training.rivals import speed_limit
+from workbench.training.metrics.rivals import speed_limit
 
 
 def _product(work: str, pattern: str, shape: Shape, tokens: int, packed_once: bool = False) -> Case:
@@ -28,7 +28,7 @@ def _product(work: str, pattern: str, shape: Shape, tokens: int, packed_once: bo
         weight, bias = weight.T, None
     x = torch.randn(tokens, weight.shape[1])
     dense = functools.partial(nn.functional.linear, x, weight, bias)
-    ours = functools.partial(sparse_linear, x, weight, bias, Setup("cpu"))
+    ours = functools.partial(sparse_linear, x, weight, bias, LayerConfig("cpu"))
     if packed_once:
         kernels = backends.load_cpu().kernels
         ours = functools.partial(kernels.product, x, kernels.pack(weight), len(weight), bias)

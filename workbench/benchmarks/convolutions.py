@@ -14,7 +14,7 @@ from workbench.benchmarks.layers import both_ways, layer_work
 from workbench.benchmarks.memory import in_fresh_process, peak_bytes
 from workbench.benchmarks.patterns import Recipe
 from workbench.sparsity.sparsify import sparsify
-from workbench.training.rivals import ONEDNN, Rival, other_rivals
+from workbench.training.metrics.rivals import ONEDNN, Rival, other_rivals
 
 _FORMATS = (torch.contiguous_format, torch.channels_last)
 _SUFFIXES = dict(zip(_FORMATS, ("", ", channels last"), strict=True))

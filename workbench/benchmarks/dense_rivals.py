@@ -7,8 +7,8 @@ from torch import nn
 
 from workbench.backends import onednn
 from workbench.benchmarks.case import Case, Work
-from workbench.training.hardware import Hardware
-from workbench.training.rivals import ONEDNN, Rival, other_rivals, stock_rival
+from workbench.training.metrics.rivals import ONEDNN, Rival, other_rivals, stock_rival
+from workbench.training.runtime.hardware import Hardware
 
 
 def with_rivals(

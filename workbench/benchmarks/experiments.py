@@ -8,10 +8,10 @@ from workbench import _paths
 from workbench._errors import InputError
 from workbench.benchmarks.case import Case, Unmeasured, repeated
 from workbench.benchmarks.stand_ins import stand_ins
-from workbench.training.config import compose_job, parse_request
-from workbench.training.dense_comparison import dense_step, limit_of, own_step, rivals_of
-from workbench.training.given import Given
+from workbench.training.config.compose import compose_job, parse_request
+from workbench.training.config.user_objects import UserObjects
 from workbench.training.launch import prepared
+from workbench.training.metrics.dense_comparison import dense_step, limit_of, own_step, rivals_of
 
 # Of one timing, since a small model's step is too short to time alone. A GPU's are repeated.
 _SECONDS, _GPU_SECONDS = 0.2, 0.02
@@ -28,7 +28,7 @@ def against_dense(
     request = parse_request(words)
     fixed = f"trainer.device={'auto' if on_gpu else 'cpu'}", "trainer.eval_before=false"
     config = compose_job(request, [*request.overrides, *smaller, *fixed, "wandb.mode=disabled"])
-    given = stand_ins(config) if on_gpu else Given()
+    given = stand_ins(config) if on_gpu else UserObjects()
     name = f"step of {' '.join(request.overrides)}"
     name += f", with random {' and '.join(given.names())}" * bool(given.names())
     with prepared(config, given) as experiment:

@@ -18,7 +18,7 @@ from workbench.native import cuda
 from workbench.native.gpu import Gpu
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
 from workbench.patterns import make_mask
-from workbench.training.hardware import PRECISIONS, GpuHardware
+from workbench.training.runtime.hardware import PRECISIONS, GpuHardware
 
 _OF_TENSOR_CORES = "forward", "layer", "activation", "patterns", "step", "graphs"
 GROUPS = {

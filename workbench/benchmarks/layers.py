@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from workbench.benchmarks.case import Case, Shape, compare, shape_name
 from workbench.benchmarks.dense_rivals import with_rivals
 from workbench.nn import SemiSparseLinear
-from workbench.nn._semi_sparse import RunTimeSparse
-from workbench.training.hardware import PRECISIONS, Hardware
-from workbench.training.rivals import speed_limit
+from workbench.nn.modules.semi_sparse import RunTimeSparse
+from workbench.training.metrics.rivals import speed_limit
+from workbench.training.runtime.hardware import PRECISIONS, Hardware
 
 
 def both_ways(layer: nn.Module, x: Tensor, dy: Tensor) -> list[Tensor]:

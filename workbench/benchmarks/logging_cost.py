@@ -7,10 +7,10 @@ from statistics import median
 from typing import Any
 
 from workbench._timing import interleave
-from workbench.sparsity.timeline import to_steps
+from workbench.sparsity.engine.timeline import to_steps
 from workbench.tracking.directory import RunDirectory
 from workbench.tracking.wandb_mirror import WandbMirror
-from workbench.training.config import compose_job, parse_request
+from workbench.training.config.compose import compose_job, parse_request
 from workbench.training.launch import prepared
 
 RUNS = (

@@ -21,8 +21,8 @@ from workbench.benchmarks.layers import both_ways, layer_work, random_linear
 from workbench.patterns import parse_pattern
 from workbench.sparsity import methods
 from workbench.sparsity.sparsify import sparsify
-from workbench.training.hardware import Hardware
-from workbench.training.rivals import speed_limit
+from workbench.training.metrics.rivals import speed_limit
+from workbench.training.runtime.hardware import Hardware
 
 
 class Recipe(NamedTuple):

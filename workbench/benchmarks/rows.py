@@ -8,7 +8,7 @@ from workbench._table import table
 from workbench._timing import interleave
 from workbench.benchmarks.case import Case
 from workbench.native.gpu import Gpu
-from workbench.training.rivals import Rival
+from workbench.training.metrics.rivals import Rival
 
 Row = dict[str, Any]
 _PEER_SHARE = 6  # peers can be many times slower, and so get this many times fewer rounds

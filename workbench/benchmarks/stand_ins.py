@@ -9,23 +9,25 @@ import torch
 from workbench.data._images import Images
 from workbench.data._mnist import CLASSES, VALIDATION_SHARE
 from workbench.data._windows import Windows
-from workbench.training.given import Given
+from workbench.training.config.user_objects import UserObjects
 
 _GPT2 = "openai-community/gpt2"
 _IMAGES, _SIDE, _TOKENS = 4096, 28, 65_536
 
 
-def stand_ins(config: Mapping[str, Any]) -> Given:
+def stand_ins(config: Mapping[str, Any]) -> UserObjects:
     data = config["data"]
     if data["_target_"] == "workbench.data.FashionMNIST":
-        return Given(data=_fashion())
+        return UserObjects(data=_fashion())
     if config["model"].get("name") == _GPT2:
         model = _gpt2(config["model"])
         known = len(model.get_input_embeddings().weight)
         text = np.random.default_rng(0).integers(known, size=_TOKENS)
         splits = dict.fromkeys(("train", "eval", "test"), text)
-        return Given(model, data=Windows(splits, known, data["context"], data["eval_windows"]))
-    return Given()
+        return UserObjects(
+            model, data=Windows(splits, known, data["context"], data["eval_windows"])
+        )
+    return UserObjects()
 
 
 def _fashion() -> Images:

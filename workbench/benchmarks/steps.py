@@ -12,10 +12,10 @@ from workbench.benchmarks.dense_rivals import with_rivals
 from workbench.models import GPT, MLP
 from workbench.sparsity.schedules import Constant
 from workbench.sparsity.sparsify import sparsify
-from workbench.training.cuda_graphs import CUDA_GRAPHS
-from workbench.training.hardware import Hardware
 from workbench.training.learner import Learner, Switches
-from workbench.training.rivals import speed_limit
+from workbench.training.metrics.rivals import speed_limit
+from workbench.training.runtime.cuda_graphs import CUDA_GRAPHS
+from workbench.training.runtime.hardware import Hardware
 from workbench.training.tasks import Classification, NextToken, Task
 
 

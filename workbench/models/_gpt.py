@@ -10,7 +10,7 @@ from torch.nn import functional
 from workbench._errors import InputError, require_choice, require_int
 from workbench.models._widths import DEEPEST, WIDEST
 from workbench.native.memory import total_bytes
-from workbench.nn._relu2 import expect_sparse_input, input_backend, squared_relu
+from workbench.nn.modules.relu2 import expect_sparse_input, input_backend, squared_relu
 
 # Of the hidden values, and the layer that will take them.
 _ACTIVATIONS: dict[str, Callable[[Tensor, nn.Module], Tensor]] = {

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
-from workbench.native.problem import Problem
+from workbench.native.conv_shape import ConvShape
 
 _CENSUS_TOTALS = 10
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -89,7 +89,7 @@ class CpuKernels:
             self._kept.buffer, self._kept.size = self._buffer(size, False), size
         return self._kept.buffer
 
-    def packed_bytes(self, p: Problem, back: bool) -> int:
+    def packed_bytes(self, p: ConvShape, back: bool) -> int:
         if p.kernel:
             return self._library.wb_convolution_packed_bytes(_struct(p, torch.float32), back)
         return self._matrix_bytes(*p.weight_shape[:: -1 if back else 1])
@@ -170,7 +170,7 @@ class CpuKernels:
         return result
 
     def pack_convolution(
-        self, p: Problem, weight: Tensor, back: bool, dtype: torch.dtype, brief: bool
+        self, p: ConvShape, weight: Tensor, back: bool, dtype: torch.dtype, brief: bool
     ) -> Tensor:
         packed = self._buffer(self.packed_bytes(p, back), brief)
         self._call(
@@ -179,7 +179,7 @@ class CpuKernels:
         return packed
 
     def convolve(
-        self, p: Problem, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
+        self, p: ConvShape, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
     ) -> Tensor:
         y = x.new_empty(p.input_shape if back else p.output_shape)
         name = "wb_convolve_back" if back else "wb_convolve"
@@ -187,7 +187,7 @@ class CpuKernels:
         return y
 
     def convolution_weight_gradient(
-        self, p: Problem, dy: Tensor, x: Tensor, mask: Tensor | None
+        self, p: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
     ) -> Tensor:
         gradient = x.new_empty(p.weight_shape, dtype=torch.float32)
         self._call("wb_convolution_weight_gradient", _struct(p, x.dtype), dy, x, mask, gradient)
@@ -223,7 +223,7 @@ class CpuKernels:
         _check(self._library.wb_top(*_plain((scores, among, len(scores), count, mask))), "wb_top")
         return mask
 
-    def census(
+    def mask_counts(
         self, weight: Tensor, latent: Tensor, masks: Sequence[Tensor], width: int
     ) -> tuple[list[float], Tensor, Tensor, Tensor]:
         """masks: the mask, the previous one and the history. Returns api.h's four outputs."""
@@ -285,6 +285,6 @@ def _by_rows(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def _struct(p: Problem, dtype: torch.dtype) -> ctypes.Array[c_int64]:
+def _struct(p: ConvShape, dtype: torch.dtype) -> ctypes.Array[c_int64]:
     fields = [*p.fields(), _TYPES[dtype]]
     return (c_int64 * len(fields))(*fields)

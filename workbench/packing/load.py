@@ -14,7 +14,7 @@ from workbench.packing.contents import Contents, stored_dtype
 from workbench.packing.dtypes import as_bytes, dtype_name, from_bytes
 from workbench.packing.sparse import Sparse, unpack
 from workbench.packing.state import as_pruned_by, checked_state, pruned_at_run_time, ties
-from workbench.sparsity import shards, watch
+from workbench.sparsity.engine import shards, watch
 from workbench.surgery.resize import plan_resize
 
 Model = TypeVar("Model", bound=nn.Module)

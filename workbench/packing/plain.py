@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from workbench._errors import InputError
 from workbench.nn import SemiSparseActivationLinear, swap_semi_sparse_linear_with_linear
-from workbench.nn._accelerated import decelerate
+from workbench.nn.modules.accelerated import decelerate
 from workbench.packing.state import checked_state, effective_state, ties
-from workbench.sparsity import shards
+from workbench.sparsity.engine import shards
 
 
 def stock_copy(model: nn.Module) -> nn.Module:

@@ -12,7 +12,7 @@ from workbench.packing.contents import Contents
 from workbench.packing.dtypes import STORED, as_bytes, dtype_name
 from workbench.packing.sparse import Sparse, pack
 from workbench.packing.state import effective_state, ties
-from workbench.sparsity import registry
+from workbench.sparsity.selection import registry
 from workbench.surgery.resize import structure
 
 # Fewer zeros than this share are chance or an embedding's padding row, and not pruning.

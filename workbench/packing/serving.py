@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from workbench import backends
 from workbench._errors import InputError, warn
 from workbench.backends import rules
-from workbench.nn import _accelerated
-from workbench.nn._link import Link
-from workbench.nn._setup import Setup
+from workbench.nn.dispatch.cache import DispatchCache
+from workbench.nn.dispatch.layer_config import LayerConfig
+from workbench.nn.modules import accelerated
 from workbench.patterns import NM, Unstructured
-from workbench.sparsity import statistics, watch
-from workbench.sparsity.selection import select
+from workbench.sparsity.engine import watch
+from workbench.sparsity.selection.candidates import select
+from workbench.sparsity.stats import statistics
 
 _LEAST_SPARSITY = 0.25
 
@@ -39,11 +40,13 @@ def serve(model: nn.Module, backend: str) -> None:
         if rule is None and backends.on_tensor_cores(backend, weight.device):
             reason = "tensor cores need 2:4"
         for module, name in (use.host for use in candidate.uses):
-            if why := reason or _accelerated.objection(module):
+            if why := reason or accelerated.objection(module):
                 left.append(f"{candidate.name} ({why})")
                 continue
-            link = Link(weight, packs_once=True)
-            _accelerated.accelerate(module, name, Setup(backend, rule or rules.HELD, link=link))
+            link = DispatchCache(weight, packs_once=True)
+            accelerated.accelerate(
+                module, name, LayerConfig(backend, rule or rules.HELD, link=link)
+            )
             served += 1
     if left:
         warn(f"these sparse weights stay on stock torch: {', '.join(left)}.")

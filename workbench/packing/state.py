@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from workbench._errors import InputError, require_type, warn
 from workbench.backends import MASKED, rules
 from workbench.nn import SemiSparseLinear
-from workbench.sparsity import shards
+from workbench.sparsity.engine import shards
 
 
 def checked_state(model: nn.Module) -> dict[str, Tensor]:

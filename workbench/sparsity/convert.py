@@ -6,14 +6,14 @@ from typing import Any
 from torch import nn
 
 from workbench._errors import InputError, require_type
-from workbench.nn._reclass import stock_class
-from workbench.sparsity.layer import Layer
-from workbench.sparsity.selection import Use
+from workbench.nn.modules.reclass import stock_class
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.selection.candidates import Use
 
 Conversions = Mapping[type | str, Any]
 
 
-def plan(layers: Sequence[Layer], mapping: Conversions) -> dict[nn.Module, Any]:
+def plan(layers: Sequence[SparseParam], mapping: Conversions) -> dict[nn.Module, Any]:
     """The class that each module is to have. The last key that matches wins."""
     require_type("mapping", mapping, Mapping, "a mapping from a class or a glob to a class")
     uses = [use for layer in layers for use in layer.uses]

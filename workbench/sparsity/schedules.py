@@ -18,7 +18,7 @@ from workbench._errors import (
     require_type,
 )
 from workbench.patterns import NM, VNM, Pattern
-from workbench.sparsity.timeline import Timeline, check_duration, to_steps
+from workbench.sparsity.engine.timeline import Timeline, check_duration, to_steps
 
 ShareOfStep = Callable[[int, Any], float]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench._errors import InputError, name_of, require_choice
-from workbench.sparsity.view import LayerView
+from workbench.sparsity.interface.layer_view import LayerView
 
 Score = str | Callable[..., Tensor]
 

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from workbench._errors import InputError, require_choice, require_number, require_type, say, warn
 from workbench.patterns import Channel, Unstructured
-from workbench.sparsity import watch
-from workbench.sparsity.calibration import Calibration, LossFn
-from workbench.sparsity.registry import as_tensor
-from workbench.sparsity.selection import Globs, select
+from workbench.sparsity.calibration.batches import Calibration, LossFn
+from workbench.sparsity.engine import watch
+from workbench.sparsity.selection.candidates import Globs, select
+from workbench.sparsity.selection.registry import as_tensor
 from workbench.sparsity.sparsify import listed_optimizers
 from workbench.surgery import choice
 from workbench.surgery.choice import Choice, Importance

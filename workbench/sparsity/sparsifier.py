@@ -11,13 +11,16 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from workbench._errors import InputError, name_of
-from workbench.sparsity import convert, placement, refusals, saved, shards, statistics, watch
-from workbench.sparsity.driver import Driver, warn_if_unmasked
-from workbench.sparsity.hooks import LoadHook, hook_optimizer
-from workbench.sparsity.layer import Layer
-from workbench.sparsity.report import LayerReport, Report
+from workbench.sparsity import convert
+from workbench.sparsity.engine import placement, saved, shards, watch
+from workbench.sparsity.engine.hooks import LoadHook, hook_optimizer
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.engine.updater import MaskUpdater, warn_if_unmasked
 from workbench.sparsity.schedules import AUTO_SHARE, Schedule
-from workbench.sparsity.selection import Candidate
+from workbench.sparsity.selection import refusals
+from workbench.sparsity.selection.candidates import Candidate
+from workbench.sparsity.stats import statistics
+from workbench.sparsity.stats.report import LayerReport, Report
 
 STATE_FORMAT = 1
 
@@ -32,28 +35,28 @@ class Sparsifier:
         self,
         schedule: Schedule,
         candidates: Sequence[Candidate],
-        drivers: Sequence[Driver],
+        updaters: Sequence[MaskUpdater],
         optimizers: Sequence[Optimizer],
     ) -> None:
-        self._schedule, self._candidates, self._drivers = schedule, candidates, drivers
-        self._context = drivers[0].layers[0].context
-        self._method, self._backend = drivers[0].method, drivers[0].backend
-        driven = {layer.name: layer for driver in drivers for layer in driver.layers}
+        self._schedule, self._candidates, self._updaters = schedule, candidates, updaters
+        self._context = updaters[0].layers[0].context
+        self._method, self._backend = updaters[0].method, updaters[0].backend
+        driven = {layer.name: layer for updater in updaters for layer in updater.layers}
         self._layers = {c.name: driven[c.name] for c in candidates if c.name in driven}
         self._statistics = statistics.Statistics(list(self._layers.values()))
         self._handles: list[RemovableHandle] = []
         self._active = True
         self._floored = True  # see `_keep_interval`
         if self._method._prunes:
-            for driver in drivers:
-                for layer in driver.layers:
-                    self._hook_layer(driver, layer)
+            for updater in updaters:
+                for layer in updater.layers:
+                    self._hook_layer(updater, layer)
             check = LoadHook(lambda: warn_if_unmasked(self._layers.values(), "saving"))
             self._handles.append(self._context.model.register_state_dict_pre_hook(check))
         for candidate in self._unpruned():
             placement.install_unpruned(candidate, self._backend)
-        for optimizer, driver in zip(optimizers, drivers, strict=False):
-            self._handles += hook_optimizer(optimizer, driver)
+        for optimizer, updater in zip(optimizers, updaters, strict=False):
+            self._handles += hook_optimizer(optimizer, updater)
         watch.add(self, optimizers if self._method._prunes else [])
 
     def masks(self) -> dict[str, Tensor]:
@@ -108,8 +111,8 @@ class Sparsifier:
         for name, layer in self._settled().items():
             layer.load_state_dict(state["layers"][name])
         self._context.state = saved.copied(state.get("shared", {}))
-        for driver in self._drivers if self._active else ():
-            driver.resume()
+        for updater in self._updaters if self._active else ():
+            updater.resume()
         for name, choices in state.get("choices", {}).items() if self._backend == "auto" else ():
             placement.keep_choices(self._layers[name], choices)
 
@@ -156,9 +159,9 @@ class Sparsifier:
     def _unpruned(self) -> list[Candidate]:
         return [candidate for candidate in self._candidates if candidate.skipped]
 
-    def _settled(self) -> dict[str, Layer]:
-        for driver in self._drivers:
-            driver.remask()
+    def _settled(self) -> dict[str, SparseParam]:
+        for updater in self._updaters:
+            updater.remask()
         for layer in self._layers.values():
             placement.follow(layer, self._backend, self._active)
         return self._layers
@@ -177,12 +180,12 @@ class Sparsifier:
     def _count_skipped_steps(self) -> None:
         """Lets the schedule advance on a step that GradScaler skips, and so spares the hooks their
         wait for the GPU. The weights and masks come out of such a step unchanged."""
-        for driver in self._drivers:
-            driver.counts_skipped_steps = True
+        for updater in self._updaters:
+            updater.counts_skipped_steps = True
 
-    def _hook_layer(self, driver: Driver, layer: Layer) -> None:
+    def _hook_layer(self, updater: MaskUpdater, layer: SparseParam) -> None:
         # Through this hook the model keeps us alive.
-        notice = LoadHook(lambda: driver.notice_load(self._layers[layer.name]))
+        notice = LoadHook(lambda: updater.notice_load(self._layers[layer.name]))
         self._handles += [
             use.module.register_load_state_dict_post_hook(notice) for use in layer.uses
         ]
@@ -247,5 +250,5 @@ def _weakly(work: Callable[[], None]) -> Callable[[Tensor], None]:
         if alive := reference():
             alive()
 
-    vars(hook)["ignores_gradient"] = True  # see nn/_link.py
+    vars(hook)["ignores_gradient"] = True  # see nn/dispatch/cache.py
     return hook

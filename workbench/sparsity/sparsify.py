@@ -14,24 +14,18 @@ from workbench._errors import InputError, require_choice, require_int, require_t
 from workbench.backends import rules
 from workbench.patterns import _parse, parse_pattern
 from workbench.patterns._protocol import is_adjustable
-from workbench.sparsity import (
-    methods,
-    permutation,
-    placement,
-    refusals,
-    schedules,
-    slicing,
-    statistics,
-    watch,
-)
-from workbench.sparsity.allocation import allocate
-from workbench.sparsity.calibration import Calibration, LossFn
-from workbench.sparsity.context import Context
-from workbench.sparsity.driver import Driver
-from workbench.sparsity.layer import Layer
-from workbench.sparsity.proposals import obeys
-from workbench.sparsity.selection import Candidate, Globs, LayerSettings, select
+from workbench.sparsity import methods, schedules
+from workbench.sparsity.calibration.batches import Calibration, LossFn
+from workbench.sparsity.engine import permutation, placement, watch
+from workbench.sparsity.engine.context import Context
+from workbench.sparsity.engine.proposals import obeys
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.engine.updater import MaskUpdater
+from workbench.sparsity.selection import refusals, slicing
+from workbench.sparsity.selection.allocation import allocate
+from workbench.sparsity.selection.candidates import Candidate, Globs, LayerSettings, select
 from workbench.sparsity.sparsifier import Sparsifier
+from workbench.sparsity.stats import statistics
 from workbench.surgery.edits import Edits
 
 _Arguments = ParamSpec("_Arguments")
@@ -104,7 +98,7 @@ def sparsify(
         raise InputError(f"there is no layer to prune: {reasons or 'the model has no weights'}.")
     slicing.assign(candidates, serialization, memory_budget)
     chosen = [
-        Layer(c, backends.resolve(backend, c.parameter.device, rules.of(c.pattern)))
+        SparseParam(c, backends.resolve(backend, c.parameter.device, rules.of(c.pattern)))
         for c in selected
     ]
     given = _checked_masks({} if masks is None else masks, chosen, method)
@@ -129,16 +123,18 @@ def sparsify(
     deferred = permute and permutation.is_deferred(chosen)
 
     joint = method._joint or allocation == "global"
-    drivers = [Driver(own, chosen if joint else own, method, backend, given) for _, own in shares]
+    updaters = [
+        MaskUpdater(own, chosen if joint else own, method, backend, given) for _, own in shares
+    ]
     with Edits() as edits:
         if permute and not deferred:
             permutation.permute(chosen, optimizers, edits)
-        _start(drivers[:1] if joint else drivers, candidates, given)
+        _start(updaters[:1] if joint else updaters, candidates, given)
         edits.commit()
-    for driver in drivers:
-        driver.resume()
+    for updater in updaters:
+        updater.resume()
     hooks = permutation.defer(chosen, optimizers) if deferred else []  # ahead of the Sparsifier's
-    sparsifier = Sparsifier(schedule, candidates, drivers, [o for o, _ in shares if o is not None])
+    sparsifier = Sparsifier(schedule, candidates, updaters, [o for o, _ in shares if o is not None])
     sparsifier._handles += hooks
     return sparsifier
 
@@ -153,8 +149,8 @@ def listed_optimizers(given: Any) -> list[Optimizer]:
 
 
 def _share_out(
-    layers: list[Layer], optimizers: list[Optimizer]
-) -> list[tuple[Optimizer | None, list[Layer]]]:
+    layers: list[SparseParam], optimizers: list[Optimizer]
+) -> list[tuple[Optimizer | None, list[SparseParam]]]:
     """Each optimizer with the layers that it updates. Frozen layers keep time with the first."""
     if not optimizers:
         return [(None, layers)]
@@ -177,7 +173,7 @@ def _share_out(
 
 
 def _checked_masks(
-    masks: Mapping[str, Tensor], layers: list[Layer], method: methods.Method
+    masks: Mapping[str, Tensor], layers: list[SparseParam], method: methods.Method
 ) -> dict[str, Tensor]:
     """A layer whose pattern has no sparsity yet takes its mask's."""
     require_type("masks", masks, Mapping, "a mapping from parameter name to mask")
@@ -198,17 +194,19 @@ def _checked_masks(
     return checked
 
 
-def _start(drivers: list[Driver], candidates: list[Candidate], given: dict[str, Tensor]) -> None:
+def _start(
+    updaters: list[MaskUpdater], candidates: list[Candidate], given: dict[str, Tensor]
+) -> None:
     """Takes over from any earlier call on these weights, and prunes what is due now."""
-    method = drivers[0].method
-    layers = {id(layer.parameter): layer for driver in drivers for layer in driver.peers}
+    method = updaters[0].method
+    layers = {id(layer.parameter): layer for updater in updaters for layer in updater.peers}
     earlier = watch.holding(layer.parameter for layer in layers.values())
     held = [old for sparsifier in earlier for old in sparsifier._settled().values()]
     inherited = {old: layers[id(old.parameter)] for old in held if id(old.parameter) in layers}
     # Choosing can still fail, so it reads the earlier latent weights where they lie.
     for old, new in inherited.items():
         new.latent, new.written, new.mask = old.latent, old.written, old.mask
-    first = [driver.first_proposals() for driver in drivers]
+    first = [updater.first_proposals() for updater in updaters]
 
     if dropped := [old.name for old in held if old.sparse and old not in inherited]:
         warn(f"this call replaces an earlier one, and no longer holds {', '.join(dropped)}.")
@@ -221,5 +219,5 @@ def _start(drivers: list[Driver], candidates: list[Candidate], given: dict[str, 
         new.latent = new.written = None
     for layer in layers.values():
         placement.install(layer, None)  # it may be a deep copy of an accelerated layer
-    for driver, proposals in zip(drivers, first, strict=True):
-        driver.start(proposals)
+    for updater, proposals in zip(updaters, first, strict=True):
+        updater.start(proposals)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from workbench._errors import InputError, about, unknown
 from workbench.studies.design import Design
-from workbench.training.config import Request
-from workbench.training.expansion import expand
-from workbench.training.sweep import differences, key_of
+from workbench.training.config.compose import Request
+from workbench.training.sweep.expansion import expand
+from workbench.training.sweep.multirun import differences, key_of
 
 _PLACEHOLDER = re.compile(r"\$([A-Za-z_]\w*)")
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from workbench._errors import InputError, TrainingError, needing_extra
 from workbench.studies import results
 from workbench.studies.cases import cases_of, merged
-from workbench.studies.conduct import Outcome, conduct
 from workbench.studies.design import AXES_OF_CURVES, Design, checked_seeds, read_design
+from workbench.studies.runner import Outcome, conduct
 from workbench.tracking.directory import DEFAULT_PARENT
-from workbench.training import sweep_table
-from workbench.training.config import make_importable, parse_request
-from workbench.training.sweep import for_launcher, key_of
+from workbench.training.config.compose import make_importable, parse_request
+from workbench.training.sweep import table as sweep_table
+from workbench.training.sweep.multirun import for_launcher, key_of
 
 
 def study_command(words: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench._errors import InputError, about, require_choice, require_int, require_type
-from workbench.training.yaml_files import choices, read_file
+from workbench.training.config.yaml_files import choices, read_file
 
 FORMAT = 1
 AXES_OF_CURVES = ("step", "seconds")

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from workbench._files import write_atomically
-from workbench.studies.conduct import Outcome
 from workbench.studies.design import FORMAT
+from workbench.studies.runner import Outcome
 from workbench.tracking.configs import flattened
 from workbench.tracking.run import Run
-from workbench.training.sweep_table import Row
+from workbench.training.sweep.table import Row
 
 Record = dict[str, Any]
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from workbench.nn._accelerated import as_stock
+from workbench.nn.modules.accelerated import as_stock
 from workbench.surgery.sizes import Shape
 
 

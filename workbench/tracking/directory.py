@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench._errors import InputError, warn
 from workbench._files import write_atomically
-from workbench.sparsity import shards
+from workbench.sparsity.engine import shards
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.tracking import checkpoints, final_weights, history
 from workbench.tracking.environment import describe_environment

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.sparsity import registry
+from workbench.sparsity.selection import registry
 from workbench.sparsity.sparsifier import Sparsifier
 
 Orientation = tuple[int, bool]  # see registry.orientation

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from workbench._errors import InputError
-from workbench.sparsity.timeline import to_steps
+from workbench.sparsity.engine.timeline import to_steps
 from workbench.tracking import checkpoints
 from workbench.tracking.rebuild import rebuilt
 from workbench.tracking.run import load_run

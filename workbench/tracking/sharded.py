@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import keystr, tree_map_only, tree_map_with_path
 
 from workbench._files import crc32
-from workbench.sparsity.shards import is_sharded
+from workbench.sparsity.engine.shards import is_sharded
 
 _PREFIX = "shard:"
 

@@ -11,7 +11,8 @@ from workbench._errors import InputError, about, require_type
 from workbench.data._dataset import as_source
 from workbench.data._source import Batch, Source, Split
 from workbench.patterns import Channel, parse_pattern
-from workbench.sparsity import methods, refusals, schedules
+from workbench.sparsity import methods, schedules
+from workbench.sparsity.selection import refusals
 from workbench.sparsity.shrink import excluded_weights, shrink
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
@@ -19,14 +20,14 @@ from workbench.surgery.reindex import check_optimizers
 from workbench.tracking.checkpoints import Checkpoint
 from workbench.tracking.origin import Origin
 from workbench.tracking.rebuild import load_weights
-from workbench.training import blocks, limits, randomness
 from workbench.training.callbacks import make_callbacks
-from workbench.training.evaluation import evaluate
-from workbench.training.given import IN_PYTHON, Given
-from workbench.training.hardware import Hardware
+from workbench.training.config.settings import Settings
+from workbench.training.config.user_objects import IN_PYTHON, UserObjects
 from workbench.training.learner import Learner, Switches, piece
-from workbench.training.ranks import ALONE, Ranks
-from workbench.training.settings import Settings
+from workbench.training.metrics.evaluation import evaluate
+from workbench.training.runtime import blocks, limits, randomness
+from workbench.training.runtime.hardware import Hardware
+from workbench.training.runtime.ranks import ALONE, Ranks
 from workbench.training.tasks import make_task
 
 
@@ -38,12 +39,12 @@ class Experiment:
         self,
         settings: Settings,
         hardware: Hardware,
-        given: Given | None = None,
+        given: UserObjects | None = None,
         ranks: Ranks = ALONE,
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self.settings, self.hardware, self.ranks = settings, hardware, ranks
-        given, trainer = given or Given(), settings.trainer
+        given, trainer = given or UserObjects(), settings.trainer
         self._check_ranks()
         if isinstance(settings.pattern, str):
             parse_pattern(settings.pattern)  # so that a bad one is refused before anything is built
@@ -79,7 +80,7 @@ class Experiment:
         if not ranks.leads:
             randomness.seed_rank(settings.seed, ranks.rank, 0)
 
-    def _part(self, group: str, given: Given, **options: Any) -> Any:
+    def _part(self, group: str, given: UserObjects, **options: Any) -> Any:
         if (thing := getattr(given, group)) is not None:
             return thing
         if isinstance(node := getattr(self.settings, group), Mapping) and IN_PYTHON in node:
@@ -88,7 +89,7 @@ class Experiment:
             )
         return build(group, node, **options)
 
-    def _model(self, given: Given, checkpoint: Checkpoint | None) -> nn.Module:
+    def _model(self, given: UserObjects, checkpoint: Checkpoint | None) -> nn.Module:
         """With the weights to start from, and on its device."""
         settings = self.settings
         randomness.seed_all(settings.seed)

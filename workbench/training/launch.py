@@ -27,19 +27,21 @@ from workbench.tracking.directory import RunDirectory, claimed, require_free
 from workbench.tracking.lock import locked
 from workbench.tracking.run import DamagedSummary, Run, read_config
 from workbench.tracking.wandb_mirror import WandbMirror, WandbSettings
-from workbench.training import limits, randomness, resuming, state
-from workbench.training.closing_table import closing_table
-from workbench.training.config import Request, compose_job, parse_request
-from workbench.training.expansion import expand
+from workbench.training import state
+from workbench.training.config import resuming
+from workbench.training.config.compose import Request, compose_job, parse_request
+from workbench.training.config.python_values import with_values
+from workbench.training.config.settings import Settings, TrainerSettings, read_settings
+from workbench.training.config.user_objects import UserObjects
 from workbench.training.experiment import Experiment
-from workbench.training.given import Given
-from workbench.training.hardware import Hardware, choose_hardware
 from workbench.training.loop import fit
-from workbench.training.python_values import with_values
-from workbench.training.ranks import ALONE, Ranks, join
-from workbench.training.recorder import Recorder
-from workbench.training.settings import Settings, TrainerSettings, read_settings
-from workbench.training.signals import Signals
+from workbench.training.metrics.closing_table import closing_table
+from workbench.training.metrics.recorder import Recorder
+from workbench.training.runtime import limits, randomness
+from workbench.training.runtime.hardware import Hardware, choose_hardware
+from workbench.training.runtime.ranks import ALONE, Ranks, join
+from workbench.training.runtime.signals import Signals
+from workbench.training.sweep.expansion import expand
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -90,7 +92,7 @@ def launch(
     task: Any = None,
     callbacks: Any = None,
 ) -> Run:
-    given, ranks = Given(model, method, data, task, callbacks), join()
+    given, ranks = UserObjects(model, method, data, task, callbacks), join()
     with contextlib.ExitStack() as stack:
         if not ranks.leads:
             stack.enter_context(warnings.catch_warnings(action="ignore", category=WorkbenchWarning))
@@ -228,13 +230,13 @@ def check(config: dict[str, Any]) -> None:
     """Raises whatever `launch` would raise before training, as one process."""
     checkpoint = None
     if (path := _resumed(config)) is not None:
-        config = resuming.continued(Given().recorded(config), path)
+        config = resuming.continued(UserObjects().recorded(config), path)
         if _is_done(config, path):
             return
         checkpoint = checkpoints.newest(path)
     config = {**config, "trainer": {**config["trainer"], "eval_before": False}}
-    method = Given().method_for(read_settings(config).method)
-    given = Given(method=method if checkpoint else method._in_rehearsal())
+    method = UserObjects().method_for(read_settings(config).method)
+    given = UserObjects(method=method if checkpoint else method._in_rehearsal())
     with prepared(config, given, checkpoint=checkpoint):
         pass
 
@@ -242,7 +244,7 @@ def check(config: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def prepared(
     config: dict[str, Any],
-    given: Given | None = None,
+    given: UserObjects | None = None,
     ranks: Ranks = ALONE,
     checkpoint: Checkpoint | None = None,
 ) -> Iterator[Experiment]:

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 from workbench._errors import require_choice
 from workbench.backends.cuda import reuse
 from workbench.data._source import Batch
-from workbench.training import blocks, cuda_graphs
-from workbench.training.hardware import Hardware
+from workbench.training.runtime import blocks, cuda_graphs
+from workbench.training.runtime.hardware import Hardware
 from workbench.training.tasks import Task, samples_in
 
 

@@ -5,8 +5,8 @@ import math
 from tqdm.auto import tqdm
 
 from workbench.training.experiment import Experiment
-from workbench.training.recorder import Recorder
-from workbench.training.signals import Signals
+from workbench.training.metrics.recorder import Recorder
+from workbench.training.runtime.signals import Signals
 
 
 def fit(experiment: Experiment, recorder: Recorder, signals: Signals) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from workbench._errors import require_number
-from workbench.sparsity.timeline import check_duration, to_steps
+from workbench.sparsity.engine.timeline import check_duration, to_steps
 
 
 @dataclass(frozen=True)

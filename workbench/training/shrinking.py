@@ -5,7 +5,7 @@ import statistics
 
 import torch
 
-from workbench.nn._accelerated import as_stock
+from workbench.nn.modules.accelerated import as_stock
 from workbench.sparsity.shrink import shrink_report
 from workbench.training.experiment import Experiment
 from workbench.training.tasks import predict

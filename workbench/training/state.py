@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from workbench._errors import InputError, name_of
-from workbench.sparsity import saved, shards
+from workbench.sparsity.engine import saved, shards
 from workbench.surgery.resize import structure
-from workbench.training import randomness
 from workbench.training.experiment import Experiment
 from workbench.training.learner import Learner
+from workbench.training.runtime import randomness
 
 
 def capture(experiment: Experiment) -> dict[str, Any]:

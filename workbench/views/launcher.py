@@ -20,14 +20,14 @@ from workbench.patterns._protocol import is_adjustable
 from workbench.tracking.directory import DEFAULT_PARENT, require_free
 from workbench.tracking.run import Run
 from workbench.tracking.table import find_runs
-from workbench.training.config import compose_job, parse_request
-from workbench.training.expansion import expand
+from workbench.training.config.compose import compose_job, parse_request
 from workbench.training.launch import resolve
-from workbench.training.sweep import key_of
+from workbench.training.sweep.expansion import expand
+from workbench.training.sweep.multirun import key_of
+from workbench.views.background_run import BackgroundRun, path_override, stopped_at
 from workbench.views.charts import Chart
 from workbench.views.explorer import Explorer
 from workbench.views.grid import Grid
-from workbench.views.job import Job, path_override, stopped_at
 from workbench.views.preview import require_suited, schedule_charts
 from workbench.views.view import View, control, row
 
@@ -71,7 +71,7 @@ class Launcher(View):
         self._call = (Path.cwd(), exp, *flags)
         self.command = ""
         self.run: Run | None = None
-        self._job: Job | None = None
+        self._job: BackgroundRun | None = None
         self._watcher: threading.Thread | None = None
         require_choice("experiment", exp, self._files("exp"))
         self._lay_out(exp)
@@ -105,7 +105,10 @@ class Launcher(View):
         schedule_charts(config)
         if config["out"] is not None and config["resume"] is None:
             require_free(config["out"])
-        self._job, self.run = Job([*self._flags, *words], config["name"], config["out"]), None
+        self._job, self.run = (
+            BackgroundRun([*self._flags, *words], config["name"], config["out"]),
+            None,
+        )
         self._progress.value, self._progress.max = 0, config["trainer"]["steps"]
         self._start.disabled, self._resume.disabled, self._stop.disabled = True, True, False
         self._say("Starting...")
@@ -265,7 +268,7 @@ class Launcher(View):
         self.stopped.index = 0 if stopped else None
         self._resume.disabled = not stopped
 
-    def _watch(self, job: Job) -> None:
+    def _watch(self, job: BackgroundRun) -> None:
         explorer, ended = None, False
         try:
             while not ended:

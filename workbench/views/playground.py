@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from workbench import backends
 from workbench._errors import BackendError, InputError, require_choice, require_int, require_number
 from workbench._timing import interleave
-from workbench.backends.convolver import STOCK
-from workbench.native.problem import Problem
+from workbench.backends.layer_kernels import STOCK
+from workbench.native.conv_shape import ConvShape
 from workbench.patterns import Pattern, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.patterns._stack import as_stack, rows
-from workbench.sparsity.statistics import sparsity as sparsity_of
+from workbench.sparsity.stats.statistics import sparsity as sparsity_of
 from workbench.tracking.matrices import Frame
 from workbench.tracking.run import load_run
 from workbench.views.charts import Chart, Series
@@ -152,11 +152,11 @@ class Playground(View):
 
     def _speed(self, x: Tensor, dense: Tensor, sparse: Tensor) -> float:
         try:
-            products = (STOCK, dense), (backends.load_cpu().convolver, sparse)
+            products = (STOCK, dense), (backends.load_cpu().layer_kernels, sparse)
         except BackendError as error:
             self._say(f"Nothing was timed: {error}", bad=True)
             return float("nan")
-        p = Problem(len(x), 1, dense.shape[1], len(dense))
+        p = ConvShape(len(x), 1, dense.shape[1], len(dense))
         works = [functools.partial(own.forward, p, x, weight, None) for own, weight in products]
         return statistics.median(
             d / s for d, s in zip(*interleave(works, _ROUNDS, _SECONDS), strict=True)

@@ -9,8 +9,9 @@ from hydra.utils import get_object
 from workbench._build import build, build_part
 from workbench._errors import InputError, name_of
 from workbench.patterns import parse_pattern
-from workbench.sparsity import methods, refusals, schedules
-from workbench.training.settings import read_settings
+from workbench.sparsity import methods, schedules
+from workbench.sparsity.selection import refusals
+from workbench.training.config.settings import read_settings
 from workbench.views.charts import Chart, Series
 
 _POINTS = 400

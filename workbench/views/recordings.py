@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from workbench._errors import InputError
 from workbench.patterns import Pattern, Unstructured, parse_pattern
 from workbench.patterns._stack import as_stack
-from workbench.sparsity import registry, shards
-from workbench.sparsity.selection import select
+from workbench.sparsity.engine import shards
+from workbench.sparsity.selection import registry
+from workbench.sparsity.selection.candidates import select
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.tracking import final_weights, history, snapshots
 from workbench.tracking.matrices import Frame, Orientation, orientations, rounded

@@ -19,12 +19,12 @@ from workbench._errors import InputError, require_type
 from workbench.data._dataset import as_source
 from workbench.patterns import Pattern, parse_pattern
 from workbench.patterns._protocol import is_adjustable
-from workbench.sparsity.calibration import Calibration, LossFn, substituted
-from workbench.sparsity.layer import Layer
-from workbench.sparsity.selection import Globs, select
-from workbench.sparsity.statistics import sparsity as sparsity_of
+from workbench.sparsity.calibration.batches import Calibration, LossFn, substituted
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.selection.candidates import Globs, select
+from workbench.sparsity.stats.statistics import sparsity as sparsity_of
 from workbench.tracking.run import Run, load_run
-from workbench.training.given import IN_PYTHON
+from workbench.training.config.user_objects import IN_PYTHON
 from workbench.training.tasks import make_task
 from workbench.views.charts import Chart, Series
 from workbench.views.grid import Grid
@@ -89,7 +89,7 @@ def _measure(
         baseline = loss()
         for level in levels:
             candidates = select(data.model, level, layers, exclude)
-            for layer in (Layer(c, backends.MASKED) for c in candidates if not c.skipped):
+            for layer in (SparseParam(c, backends.MASKED) for c in candidates if not c.skipped):
                 pruned, pattern = layer.dense() * layer.best_mask(), layer.pattern
                 with substituted({layer: pruned}):
                     rise = loss() - baseline

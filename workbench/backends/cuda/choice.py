@@ -20,8 +20,8 @@ from workbench.backends.cuda.tuning import size_class
 from workbench.backends.masked import MaskedBackend
 from workbench.backends.triton.block import BlockBackend
 from workbench.native import gpu as gpus
+from workbench.native.conv_shape import ConvShape
 from workbench.native.cuda import BLOCK
-from workbench.native.problem import Problem
 
 BACKENDS: dict[str, Any] = {cls.name: cls for cls in (CutlassBackend, CusparseltBackend)}  # of 2:4
 FOR_BLOCKS = BlockBackend.name
@@ -83,7 +83,7 @@ class Choice(Loader):
         rule: str,
         key: str,
         density: str | None,
-        p: Problem,
+        p: ConvShape,
         dtype: torch.dtype,
         course: Callable[[], Course],
         earlier: tuple[str, str | None] | None,

@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workbench.backends import rules
-from workbench.backends.convolver import Convolver, Fixed, Layout
 from workbench.backends.cuda import reuse
 from workbench.backends.cuda.products import Operands, Product
 from workbench.backends.cuda.tensor_cores import TensorCoreBackend
+from workbench.backends.layer_kernels import Fixed, LayerKernels, Layout
+from workbench.native.conv_shape import ConvShape
 from workbench.native.cuda import BLOCK, round_up
-from workbench.native.problem import Problem
 
 
-class Lowered(Convolver):
+class Lowered(LayerKernels):
     """`trusted`: the layer's weight is known to be 2:4, so no product need wait for a check."""
 
     takes_fp32 = False
@@ -38,12 +38,12 @@ class Lowered(Convolver):
         both_ways = rule == rules.HELD_BOTH_WAYS
         self._forward, self._back = both_ways or not transposed, both_ways or transposed
 
-    def forward(self, p: Problem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(self, p: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._forward:
             return super().forward(p, x, weight.to(x.dtype), bias)
         return _forward(p, x, self._by(weight, p.groups, x.dtype, back=False), bias)
 
-    def back(self, p: Problem, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def back(self, p: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._back:
             return super().back(p, dy, weight.to(dy.dtype), bias)
         return _back(p, dy, self._by(weight, p.groups, dy.dtype, back=True), bias)
@@ -59,7 +59,7 @@ class Lowered(Convolver):
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return self._backend.estimate(dy, draws)
 
-    def drawn_gradient(self, p: Problem, dy: Tensor, x: Tensor, seed: Tensor) -> Tensor:
+    def drawn_gradient(self, p: ConvShape, dy: Tensor, x: Tensor, seed: Tensor) -> Tensor:
         """MVUE's weight gradient. The estimate's transpose is 2:4, and takes the weight's place."""
         groups = enumerate(zip(_by_token(p, dy), x.chunk(p.groups, 1), strict=True))
         parts = [
@@ -78,7 +78,7 @@ class Lowered(Convolver):
 
         return reuse.once(self._backend.gpu, weight, (self.name, groups, back, *how), prepare)
 
-    def scratch(self, p: Problem, layout: Layout) -> int:
+    def scratch(self, p: ConvShape, layout: Layout) -> int:
         columns = round_up(math.prod(p.kernel) * round_up(p.inputs, 4), BLOCK)
         rows, tokens = round_up(p.outputs, BLOCK), round_up(p.tokens, 8)
         padded = p.batch * p.groups * round_up(p.inputs, 4) * math.prod(_reach(p))
@@ -87,20 +87,20 @@ class Lowered(Convolver):
         return max(own, super().scratch(p, layout))
 
 
-def _forward(p: Problem, x: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
+def _forward(p: ConvShape, x: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
     biases = [None] * p.groups if bias is None else bias.chunk(p.groups)
     groups = zip(products, x.chunk(p.groups, 1), biases, strict=True)
     parts = [product(_unfolded(p, own), shift) for product, own, shift in groups]
     return _joined(parts).view(p.batch, *p.output_size, -1).movedim(-1, 1)
 
 
-def _back(p: Problem, dy: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
+def _back(p: ConvShape, dy: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
     groups = zip(products, _by_token(p, dy), strict=True)
     dx = _joined([_folded(p, product(own, None)) for product, own in groups])
     return (dx if bias is None else dx + bias).to(dy.dtype).movedim(-1, 1)
 
 
-def _by_token(p: Problem, dy: Tensor) -> tuple[Tensor, ...]:
+def _by_token(p: ConvShape, dy: Tensor) -> tuple[Tensor, ...]:
     return dy.movedim(1, -1).flatten(0, -2).chunk(p.groups, 1)
 
 
@@ -113,11 +113,11 @@ def _matrix(weight: Tensor) -> Tensor:
     return (pad(last, (0, missing)) if missing else last).flatten(1)
 
 
-def _reach(p: Problem) -> list[int]:
+def _reach(p: ConvShape) -> list[int]:
     return [size + 2 * padding for size, padding in zip(p.input_size, p.padding, strict=True)]
 
 
-def _unfolded(p: Problem, x: Tensor) -> Tensor:
+def _unfolded(p: ConvShape, x: Tensor) -> Tensor:
     """(tokens, taps * channels)."""
     amounts = [0, -p.inputs % 4, *(n for padding in p.padding[::-1] for n in (padding, padding))]
     x = pad(x.movedim(1, -1), amounts) if any(amounts) else x.movedim(1, -1)
@@ -127,7 +127,7 @@ def _unfolded(p: Problem, x: Tensor) -> Tensor:
     return x.movedim(len(p.kernel) + 1, -1).reshape(p.tokens, -1)
 
 
-def _folded(p: Problem, columns: Tensor) -> Tensor:
+def _folded(p: ConvShape, columns: Tensor) -> Tensor:
     """The adjoint of `_unfolded`, with channels last. Overlapping windows are summed in fp32."""
     if not p.kernel:
         return columns[:, : p.inputs]

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from workbench._errors import BackendError
 from workbench.backends import rules, triton
-from workbench.backends.convolver import Convolver, Fixed, Layout
 from workbench.backends.cuda.tensor_cores import ELEMENTS, GpuBackend
+from workbench.backends.layer_kernels import Fixed, LayerKernels, Layout
 from workbench.backends.triton.identity import build_id
+from workbench.native.conv_shape import ConvShape
 from workbench.native.cuda import round_up
 from workbench.native.gpu import Gpu
-from workbench.native.problem import Problem
 from workbench.patterns import Pattern
 
 
-class BlockConvolver(Convolver):
+class BlockLayerKernels(LayerKernels):
     """It finds the live tiles in the weight itself on each call, so any weight is multiplied
     rightly. `wide`: the weight is fp32 under autocast, and is rounded as it is packed."""
 
@@ -29,15 +29,15 @@ class BlockConvolver(Convolver):
         self._products, self._gpu, self._side = block_products, gpu, side
         self.casts_weight = wide
 
-    def forward(self, p: Problem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(self, p: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         with self._gpu.selected():
             packed = self._products.pack(weight, self._side, x.dtype)
             return self._products.multiply(x, packed, bias)
 
-    def back(self, p: Problem, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def back(self, p: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.forward(p, dy, weight.T, bias)
 
-    def weight_gradient(self, p: Problem, dy: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    def weight_gradient(self, p: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
         """The mask decides here, and not the weight: a block that has just grown is all zero."""
         dtype = torch.float32 if self.casts_weight else x.dtype
         if mask is None:
@@ -48,7 +48,7 @@ class BlockConvolver(Convolver):
     def fixed(self, weight: Tensor, back: bool) -> Fixed:
         packed = {}
 
-        def product(p: Problem, x: Tensor, bias: Tensor | None) -> Tensor:
+        def product(p: ConvShape, x: Tensor, bias: Tensor | None) -> Tensor:
             with self._gpu.selected():
                 if x.dtype not in packed:
                     matrix = weight.T if back else weight
@@ -57,7 +57,7 @@ class BlockConvolver(Convolver):
 
         return product
 
-    def scratch(self, p: Problem, layout: Layout) -> int:
+    def scratch(self, p: ConvShape, layout: Layout) -> int:
         padded = round_up(p.outputs, self._side) * round_up(p.inputs, self._side)
         parts = self._products.parts_of_gradient(
             p.tokens, padded // self._side**2, self._gpu.device
@@ -67,7 +67,7 @@ class BlockConvolver(Convolver):
 
 
 class BlockBackend(GpuBackend):
-    name = BlockConvolver.name
+    name = BlockLayerKernels.name
 
     @classmethod
     def load(cls, gpu: Gpu) -> "BlockBackend":
@@ -80,8 +80,8 @@ class BlockBackend(GpuBackend):
     def build_id(self) -> str:
         return build_id()
 
-    def convolver_for(self, rule: str, wide: bool) -> BlockConvolver:
-        return BlockConvolver(self.gpu, rules.BLOCKS.get(rule, min(rules.SIDES)), wide)
+    def convolver_for(self, rule: str, wide: bool) -> BlockLayerKernels:
+        return BlockLayerKernels(self.gpu, rules.BLOCKS.get(rule, min(rules.SIDES)), wide)
 
     def objection(self, weight: Tensor) -> str | None:
         return super().objection(weight) or (
@@ -114,9 +114,9 @@ class BlockBackend(GpuBackend):
         mask = tile[:, None] > (3 * tile + 2) % 8
         weight *= mask
         expected = x @ weight.T + bias, dy @ weight, dy.T @ x * mask
-        p, device = Problem(tokens, 1, size, size), self.gpu.device
+        p, device = ConvShape(tokens, 1, size, size), self.gpu.device
         x, dy, bias = (t.to(device, dtype) for t in (x, dy, bias))
-        ours, weight = BlockConvolver(self.gpu, side, source != dtype), weight.to(device, source)
+        ours, weight = BlockLayerKernels(self.gpu, side, source != dtype), weight.to(device, source)
         kind = f"{side}x{side}, {source} to {dtype}"
         self.require_equal(ours.forward(p, x, weight, bias), expected[0], f"forward, {kind}")
         self.require_equal(ours.back(p, dy, weight, None), expected[1], f"input gradient, {kind}")

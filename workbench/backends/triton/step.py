@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.backends.census import Census, Totals, count_groups
+from workbench.backends.mask_counts import MaskCounts, Totals, count_groups
 from workbench.backends.masked import MaskedBackend, Pruning
 from workbench.backends.triton.step_trials import require_plain_results
 from workbench.native import gpu
@@ -94,12 +94,12 @@ class StepBackend(MaskedBackend):
             return super().restore_written_(weight, latent, written, in_latent)
         _restore(weight, latent, None, written, None, 0.0, in_latent=in_latent)
 
-    def census(
+    def mask_counts(
         self, weight: Tensor, latent: Tensor | None, masks: Sequence[Tensor], width: int
-    ) -> Census:
+    ) -> MaskCounts:
         if not self._takes(weight):
-            return super().census(weight, latent, masks, width)
-        from workbench.backends.triton.step_census import census
+            return super().mask_counts(weight, latent, masks, width)
+        from workbench.backends.triton.step_counts import mask_counts
 
         *matrices, rows, columns = weight.shape
         groups, positions = math.prod(matrices[:1]), math.prod(matrices[1:])
@@ -108,8 +108,10 @@ class StepBackend(MaskedBackend):
         totals = weight.new_empty(programs, len(Totals._fields), dtype=torch.float32)
         live = [weight.new_zeros(groups * size, dtype=torch.bool) for size in (rows, columns)]
         inputs: list[Any] = [t if t is None else t.contiguous() for t in (weight, latent, *masks)]
-        launch(census, programs, *inputs, totals, *live, positions, rows, columns, *_CENSUS_TILE)
-        return Census(
+        launch(
+            mask_counts, programs, *inputs, totals, *live, positions, rows, columns, *_CENSUS_TILE
+        )
+        return MaskCounts(
             Totals(*totals.double().sum(0).tolist()), count_groups(masks[0], width), *live
         )
 

@@ -50,7 +50,7 @@ def results(
         yield from (("restoring a soft weight", tensor) for tensor in (weight, latent))
         backend.apply_mask_(weight.copy_(latent), mask)
         masks = mask, first, history
-        totals, *counts = backend.census(weight, latent if traded else None, masks, pattern.m)
+        totals, *counts = backend.mask_counts(weight, latent if traded else None, masks, pattern.m)
         yield "the statistics", torch.tensor(totals, device="cpu")
         yield from (("the statistics", tensor) for tensor in counts)
         backend.restore_(weight, latent, mask, in_latent=traded)

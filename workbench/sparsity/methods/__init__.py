@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from workbench._errors import require_choice, require_type
+from workbench.sparsity.interface.method import FromFunction, Method
 from workbench.sparsity.methods.at_initialisation import SNIP, GraSP, SynFlow
 from workbench.sparsity.methods.bi_mask import BiMask
 from workbench.sparsity.methods.decaying import Decaying
@@ -11,7 +12,6 @@ from workbench.sparsity.methods.dense import Dense
 from workbench.sparsity.methods.dynamic import SET, RigL, SRigL
 from workbench.sparsity.methods.fixed import GMP, Magnitude, Static
 from workbench.sparsity.methods.maskllm import MaskLLM
-from workbench.sparsity.methods.method import FromFunction, Method
 from workbench.sparsity.methods.retraining import ACDC, ASP, IMP
 from workbench.sparsity.methods.s_ste import SSTE
 from workbench.sparsity.methods.slope import SLoPe

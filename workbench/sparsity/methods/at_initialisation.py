@@ -21,9 +21,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench._errors import InputError, require_int, require_number
 from workbench.patterns._eased import eased
-from workbench.sparsity import allocation, scores
-from workbench.sparsity.calibration import Calibration, edges, substituted
-from workbench.sparsity.layer import Layer
+from workbench.sparsity import scores
+from workbench.sparsity.calibration.batches import Calibration, edges, substituted
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.interface.layer_view import LayerView
+from workbench.sparsity.interface.method import Chosen
 from workbench.sparsity.methods.fixed import (
     Fixed,
     alive,
@@ -31,8 +33,7 @@ from workbench.sparsity.methods.fixed import (
     require_whole,
     set_gradients,
 )
-from workbench.sparsity.methods.method import Chosen
-from workbench.sparsity.view import LayerView
+from workbench.sparsity.selection import allocation
 
 
 class _FromGradient(Fixed):
@@ -40,13 +41,15 @@ class _FromGradient(Fixed):
 
     _joint = True
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         require_data(self, layers)
 
-    def _gradients(self, calibration: Calibration, weights: Mapping[Layer, Tensor]) -> list[Tensor]:
+    def _gradients(
+        self, calibration: Calibration, weights: Mapping[SparseParam, Tensor]
+    ) -> list[Tensor]:
         return calibration.mean_gradient(weights)
 
-    def _choose(self, layers: Sequence[Layer]) -> Chosen:
+    def _choose(self, layers: Sequence[SparseParam]) -> Chosen:
         set_gradients(layers, functools.partial(self._gradients, layers[0].context.calibration))
         return super()._choose(layers)
 
@@ -73,7 +76,9 @@ class GraSP(_FromGradient):
     def _rank(self, layer: LayerView) -> Tensor:
         return scores.evaluate(lambda weight, grad: weight * grad, layer)
 
-    def _gradients(self, calibration: Calibration, weights: Mapping[Layer, Tensor]) -> list[Tensor]:
+    def _gradients(
+        self, calibration: Calibration, weights: Mapping[SparseParam, Tensor]
+    ) -> list[Tensor]:
         def along_gradient(loss: Tensor) -> Tensor:
             ends = edges([loss]), edges(weights.values()), torch.ones_like(loss)
             own = torch.autograd.grad(*ends, create_graph=True, allow_unused=True)
@@ -116,7 +121,7 @@ class SynFlow(Fixed):
     def _in_rehearsal(self) -> "SynFlow":
         return replace(self, rounds=1)
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         calibration = layers[0].context.calibration
         if calibration.example_inputs is None and not calibration.given:
             raise InputError(
@@ -126,7 +131,7 @@ class SynFlow(Fixed):
             calibration.require(self.name, loss=False)
         require_whole(self, layers)
 
-    def _choose(self, layers: Sequence[Layer]) -> Chosen:
+    def _choose(self, layers: Sequence[SparseParam]) -> Chosen:
         calibration, views = layers[0].context.calibration, list(map(LayerView, layers))
         finals, masks = [layer.pattern for layer in layers], list(map(alive, views))
         sizes = [layer.parameter.numel() for layer in layers]
@@ -147,8 +152,8 @@ class SynFlow(Fixed):
 
 
 def _flows(
-    layers: Sequence[Layer], masks: Sequence[Tensor], run: Callable[[], Any]
-) -> dict[Layer, Tensor]:
+    layers: Sequence[SparseParam], masks: Sequence[Tensor], run: Callable[[], Any]
+) -> dict[SparseParam, Tensor]:
     weights = {
         layer: layer.dense().double().abs_().mul_(layer.unstack(mask)).requires_grad_()
         for layer, mask in zip(layers, masks, strict=True)

@@ -12,26 +12,26 @@ import torch
 from torch import Tensor
 
 from workbench._errors import require_int
-from workbench.nn._backward import BackwardRule
+from workbench.nn.ops.backward import BackwardRule
 from workbench.patterns import NM, Pattern
 from workbench.patterns._stack import tiles
-from workbench.sparsity.layer import Layer, by_rule
+from workbench.sparsity.engine.sparse_param import SparseParam, by_rule
+from workbench.sparsity.engine.timeline import check_duration, to_steps
+from workbench.sparsity.interface.layer_view import LayerView
 from workbench.sparsity.methods.ste import SRSTE
-from workbench.sparsity.timeline import check_duration, to_steps
-from workbench.sparsity.view import LayerView
 
 
 def needs_nm(pattern: Pattern) -> str | None:
     return None if isinstance(pattern, NM) else "an N:M pattern, to prune again along the outputs"
 
 
-def has_second_mask(layer: Layer) -> bool:
+def has_second_mask(layer: SparseParam) -> bool:
     """A transposable mask is its own second one."""
     return isinstance(layer.target, NM) and not layer.target.transposable
 
 
 def with_second_masks(
-    rules: Sequence[BackwardRule | None], layers: Sequence[Layer]
+    rules: Sequence[BackwardRule | None], layers: Sequence[SparseParam]
 ) -> list[BackwardRule | None]:
     """Adds to each rule the mask of the largest effective weights along the outputs, taken in the
     layer's `order` if it has one. A layer with an adapter gets the exact input gradient."""
@@ -48,7 +48,7 @@ def with_second_masks(
     return list(result.values())
 
 
-def _in_order(layer: Layer) -> Tensor:
+def _in_order(layer: SparseParam) -> Tensor:
     weight, order = layer.stack(layer.weight), layer.state.get("order")
     return weight if order is None else weight.index_select(-2, order)
 
@@ -70,16 +70,16 @@ class BiMask(SRSTE):
     def _objection(self, pattern: Pattern) -> str | None:
         return needs_nm(pattern)
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         self._interval(layers[0])
 
-    def _interval(self, layer: Layer) -> int:
+    def _interval(self, layer: SparseParam) -> int:
         return to_steps("permute_every", self.permute_every, layer.context.timeline.total)
 
-    def _changes_backward(self, layer: Layer) -> bool:
+    def _changes_backward(self, layer: SparseParam) -> bool:
         return self.mvue or has_second_mask(layer)
 
-    def _after_masks(self, layers: Sequence[Layer], changed: bool) -> None:
+    def _after_masks(self, layers: Sequence[SparseParam], changed: bool) -> None:
         for layer in layers:
             every = self._interval(layer)
             due = every and (layer.step % every == 0 or "order" not in layer.state)
@@ -100,5 +100,5 @@ class BiMask(SRSTE):
         ]
         return max((order.to(mask.device) for order in orders), key=survivors)
 
-    def _backward_rules(self, layers: Sequence[Layer]) -> list[BackwardRule | None]:
+    def _backward_rules(self, layers: Sequence[SparseParam]) -> list[BackwardRule | None]:
         return with_second_masks(super()._backward_rules(layers), layers)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from workbench._errors import InputError, require_choice
-from workbench.sparsity.layer import Layer, refresh_by_magnitude
+from workbench.sparsity.engine.sparse_param import SparseParam, refresh_by_magnitude
+from workbench.sparsity.engine.timeline import Timeline, check_duration, to_steps
 from workbench.sparsity.methods.ste import STE
-from workbench.sparsity.timeline import Timeline, check_duration, to_steps
 
 _LAST_DELTA = 1e-3  # an exponential never reaches zero, so it is cut off here
 
@@ -41,27 +41,27 @@ class Decaying(STE):
             raise InputError(f"duration is {span} steps, but only {room} are sparse.")
         return span
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         self._span(layers[0].context.timeline)
 
-    def _delta(self, layer: Layer) -> float:
+    def _delta(self, layer: SparseParam) -> float:
         timeline = layer.context.timeline
         taken, span = layer.step - timeline.start, self._span(timeline)
         if taken >= span:
             return 0.0
         return 1 - taken / span if self.shape == "linear" else _LAST_DELTA ** (taken / span)
 
-    def _refresh_by_magnitude(self, layers: Sequence[Layer]) -> None:
+    def _refresh_by_magnitude(self, layers: Sequence[SparseParam]) -> None:
         refresh_by_magnitude(layers, prune=not any(map(self._delta, layers)))
 
-    def _effective(self, layer: Layer) -> Tensor | None:
+    def _effective(self, layer: SparseParam) -> Tensor | None:
         delta = self._delta(layer)
         return torch.where(layer.mask, layer.weight, layer.weight * delta) if delta else None
 
-    def _leaks(self, layer: Layer) -> str | None:
+    def _leaks(self, layer: SparseParam) -> str | None:
         return None if layer.written is None else "its pruned weights are still fading"
 
-    def _finalize(self, layer: Layer) -> None:
+    def _finalize(self, layer: SparseParam) -> None:
         if layer.written is not None:
             layer.expose()
             layer.write(None)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from workbench.sparsity.methods.method import Method
+from workbench.sparsity.interface.method import Method
 
 
 @dataclass(frozen=True)

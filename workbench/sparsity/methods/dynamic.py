@@ -20,10 +20,10 @@ from workbench.patterns._protocol import is_adjustable
 from workbench.patterns._ranking import summable, top
 from workbench.patterns._stack import from_rows, rows
 from workbench.sparsity import scores
-from workbench.sparsity.layer import Layer
-from workbench.sparsity.methods.method import Method
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.interface.layer_view import LayerView
+from workbench.sparsity.interface.method import Method
 from workbench.sparsity.schedules import Constant, Cosine, Schedule
-from workbench.sparsity.view import LayerView
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class RigL(Method):
         score = "magnitude" if scores.lacks_gradient(layer, self.drop) else self.drop
         return scores.demoted(scores.evaluate(score, layer), layer.mask)
 
-    def _allocate(self, layers: Sequence[Layer]) -> None:
+    def _allocate(self, layers: Sequence[SparseParam]) -> None:
         """Otherwise each layer keeps its count."""
         if any(_is_resized(LayerView(layer)) for layer in layers):
             super()._allocate(layers)
@@ -159,5 +159,5 @@ class SRigL(RigL):
         return from_rows(top(ranked, fan_in) & live[:, None], mask.shape)
 
 
-def _is_last(layer: Layer) -> bool:
+def _is_last(layer: SparseParam) -> bool:
     return layer.parameter is [p for p in layer.context.model.parameters() if p.ndim > 1][-1]

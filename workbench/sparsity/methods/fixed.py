@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from workbench._errors import InputError
-from workbench.sparsity import scores, shards
-from workbench.sparsity.layer import Layer
-from workbench.sparsity.methods.method import Chosen, Method
+from workbench.sparsity import scores
+from workbench.sparsity.engine import shards
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.interface.layer_view import LayerView
+from workbench.sparsity.interface.method import Chosen, Method
 from workbench.sparsity.schedules import Constant, Cubic, Schedule
-from workbench.sparsity.view import LayerView
 
 
 class Fixed(Method):
@@ -49,7 +50,7 @@ def alive(layer: LayerView) -> Tensor:
 
 
 def set_gradients(
-    layers: Sequence[Layer], take: Callable[[dict[Layer, Tensor]], list[Tensor]]
+    layers: Sequence[SparseParam], take: Callable[[dict[SparseParam, Tensor]], list[Tensor]]
 ) -> None:
     """Has the scores see what `take` makes of the dense weights as their `grad`."""
     for layer, gradient in zip(
@@ -58,12 +59,12 @@ def set_gradients(
         layer.gradient.dense = gradient
 
 
-def require_data(method: Method, layers: Sequence[Layer], loss: bool = True) -> None:
+def require_data(method: Method, layers: Sequence[SparseParam], loss: bool = True) -> None:
     layers[0].context.calibration.require(method.name, loss)
     require_whole(method, layers)
 
 
-def require_whole(method: Method, layers: Sequence[Layer]) -> None:
+def require_whole(method: Method, layers: Sequence[SparseParam]) -> None:
     if any(shards.is_sharded(layer.parameter) for layer in layers):
         raise InputError(
             f"method {method.name!r} runs the model itself, which it cannot once that is sharded. "
@@ -92,14 +93,14 @@ class Magnitude(Fixed):
     def _reads_gradient(self) -> bool:
         return scores.may_read_gradient(self.score)
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         context = layers[0].context
         if scores.needs_gradient(self.score) and (
             context.calibration.given or context.timeline.share(0)
         ):
             require_data(self, layers)
 
-    def _choose(self, layers: Sequence[Layer]) -> Chosen:
+    def _choose(self, layers: Sequence[SparseParam]) -> Chosen:
         calibration = layers[0].context.calibration
         if scores.needs_gradient(self.score) and calibration.given:
             set_gradients(layers, calibration.mean_gradient)

@@ -15,11 +15,11 @@ from torch import Tensor
 from workbench._errors import InputError, require_int, require_number
 from workbench.patterns import NM, Pattern
 from workbench.patterns._stack import from_tiles, tiles
-from workbench.sparsity.calibration import substituted
-from workbench.sparsity.layer import Layer
+from workbench.sparsity.calibration.batches import substituted
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.interface.layer_view import LayerView
+from workbench.sparsity.interface.method import Chosen
 from workbench.sparsity.methods.fixed import Fixed, require_data
-from workbench.sparsity.methods.method import Chosen
-from workbench.sparsity.view import LayerView
 
 _MOST_CANDIDATES = 90  # those of 2:4t
 _STEPS_WITH_NO_RUN = 2000
@@ -62,7 +62,7 @@ class MaskLLM(Fixed):
             f"an N:M pattern with at most {_MOST_CANDIDATES} masks to a group, such as 2:4 or 4:8"
         )
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         require_data(self, layers)
         if layers[0].context.timeline.gradual:
             raise InputError("method 'maskllm' learns whole N:M masks, so it takes no ramp.")
@@ -70,7 +70,7 @@ class MaskLLM(Fixed):
     def _in_rehearsal(self) -> "MaskLLM":
         return replace(self, steps=1)
 
-    def _choose(self, layers: Sequence[Layer]) -> Chosen:
+    def _choose(self, layers: Sequence[SparseParam]) -> Chosen:
         context = layers[0].context
         steps = context.timeline.total or _STEPS_WITH_NO_RUN if self.steps is None else self.steps
         batches = itertools.cycle(context.calibration.batches())
@@ -96,7 +96,7 @@ class MaskLLM(Fixed):
 class _Groups:
     """One layer's logits: (candidates, groups), which is the order in which a softmax is fast."""
 
-    def __init__(self, layer: Layer, prior: float) -> None:
+    def __init__(self, layer: SparseParam, prior: float) -> None:
         assert isinstance(layer.pattern, NM)
         self._layer, self._weight, device = layer, layer.dense(), layer.weight.device
         seed = layer.context.seed_for(layer.name, layer.step)

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from workbench._errors import InputError, require_type
-from workbench.sparsity import optimizers, shards
-from workbench.sparsity.context import Context
-from workbench.sparsity.layer import Layer
+from workbench.sparsity.engine import optimizers, shards
+from workbench.sparsity.engine.context import Context
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.engine.timeline import Timeline, check_duration, to_steps
 from workbench.sparsity.methods.fixed import Magnitude
 from workbench.sparsity.schedules import Alternating, OneShot, Rounds, Schedule
-from workbench.sparsity.timeline import Timeline, check_duration, to_steps
 
 
-def _fresh_optimizers(layers: Sequence[Layer]) -> None:
+def _fresh_optimizers(layers: Sequence[SparseParam]) -> None:
     for optimizer in {layer.optimizer() for layer in layers}:
         if optimizer is not None:
             optimizers.forget_all(optimizer)
@@ -36,7 +36,7 @@ class ASP(Magnitude):
     def default_schedule(self) -> Schedule:
         return OneShot(at=0.5)
 
-    def _after_masks(self, layers: Sequence[Layer], changed: bool) -> None:
+    def _after_masks(self, layers: Sequence[SparseParam], changed: bool) -> None:
         if changed and layers[0].sparse and layers[0].history is None:  # the first masks
             _fresh_optimizers(layers)
 
@@ -63,7 +63,7 @@ class ACDC(Magnitude):
     def default_schedule(self) -> Schedule:
         return Alternating()
 
-    def _after_masks(self, layers: Sequence[Layer], changed: bool) -> None:
+    def _after_masks(self, layers: Sequence[SparseParam], changed: bool) -> None:
         if changed and not layers[0].sparse and self.reset_optimizer:
             _fresh_optimizers(layers)
 
@@ -90,7 +90,7 @@ class IMP(Magnitude):
     def _rewind_step(self, timeline: Timeline) -> int:
         return to_steps("rewind", self.rewind or 0, timeline.total)
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         super()._check(layers)
         timeline = layers[0].context.timeline
         if timeline.total is None:
@@ -101,7 +101,7 @@ class IMP(Magnitude):
                 f"ends, at step {prunings[0]}."
             )
 
-    def _after_masks(self, layers: Sequence[Layer], changed: bool) -> None:
+    def _after_masks(self, layers: Sequence[SparseParam], changed: bool) -> None:
         context, step = layers[0].context, min(layer.step for layer in layers)
         if self.rewind is not None and step == self._rewind_step(context.timeline):
             context.state["rewind"] = {
@@ -114,7 +114,7 @@ class IMP(Magnitude):
             if self.rewind is not None:
                 self._take_back(layers)
 
-    def _take_back(self, layers: Sequence[Layer]) -> None:
+    def _take_back(self, layers: Sequence[SparseParam]) -> None:
         context = layers[0].context
         for layer in layers:
             layer.expose()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from workbench.patterns import NM, FanIn, Pattern, Unstructured
-from workbench.sparsity.layer import Layer, refresh_by_magnitude
+from workbench.sparsity.engine.sparse_param import SparseParam, refresh_by_magnitude
 from workbench.sparsity.methods.ste import STE
 
 
@@ -26,10 +26,10 @@ class SSTE(STE):
             return None
         return "each group to have one threshold: use N:M without the t, 'unstructured' or 'fan_in'"
 
-    def _refresh_by_magnitude(self, layers: Sequence[Layer]) -> None:
+    def _refresh_by_magnitude(self, layers: Sequence[SparseParam]) -> None:
         refresh_by_magnitude(layers, prune=False)
 
-    def _effective(self, layer: Layer) -> Tensor:
+    def _effective(self, layer: SparseParam) -> Tensor:
         weight, mask = layer.stack(layer.weight), layer.stack(layer.mask)
         if "scale" not in layer.state:
             soft = layer.backend.soft_threshold(weight, mask, layer.target).double()

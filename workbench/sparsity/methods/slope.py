@@ -13,16 +13,16 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from workbench._errors import InputError, require_int
-from workbench.nn._backward import BackwardRule
+from workbench.nn.ops.backward import BackwardRule
 from workbench.patterns import Pattern
 from workbench.patterns._stack import from_rows, rows
-from workbench.sparsity.layer import Layer
+from workbench.sparsity.engine.optimizers import group_of
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.engine.timeline import check_duration, to_steps
+from workbench.sparsity.interface.layer_view import LayerView
 from workbench.sparsity.methods.bi_mask import has_second_mask, needs_nm, with_second_masks
 from workbench.sparsity.methods.fixed import Static
 from workbench.sparsity.methods.ste import WithMVUE
-from workbench.sparsity.optimizers import group_of
-from workbench.sparsity.timeline import check_duration, to_steps
-from workbench.sparsity.view import LayerView
 
 
 @dataclass(frozen=True)
@@ -47,24 +47,24 @@ class SLoPe(WithMVUE, Static):
     def _objection(self, pattern: Pattern) -> str | None:
         return needs_nm(pattern)
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         timeline = layers[0].context.timeline
         if self.adapter_rank and (timeline.total is None or timeline.end is not None):
             raise InputError("the adapter closes the run: give total_steps, and no dense finish.")
 
-    def _changes_backward(self, layer: Layer) -> bool:
+    def _changes_backward(self, layer: SparseParam) -> bool:
         return self.mvue or has_second_mask(layer)
 
-    def _backward_rules(self, layers: Sequence[Layer]) -> list[BackwardRule | None]:
+    def _backward_rules(self, layers: Sequence[SparseParam]) -> list[BackwardRule | None]:
         return with_second_masks(super()._backward_rules(layers), layers)
 
-    def _wants_gradient(self, layer: Layer) -> bool:
+    def _wants_gradient(self, layer: SparseParam) -> bool:
         total = layer.context.timeline.total
         if not (self.adapter_rank and total and layer.sparse):
             return False
         return layer.step >= total - to_steps("adapter_steps", self.adapter_steps, total)
 
-    def _after_step(self, layer: Layer) -> None:
+    def _after_step(self, layer: SparseParam) -> None:
         view = LayerView(layer)
         if not layer.sparse or (grad := view.grad) is None:
             return
@@ -90,11 +90,11 @@ class SLoPe(WithMVUE, Static):
             maximize=False,
         )
 
-    def _effective(self, layer: Layer) -> Tensor | None:
+    def _effective(self, layer: SparseParam) -> Tensor | None:
         if "adapter" not in layer.state:
             return None
         low_rank = from_rows(torch.mm(*layer.state["adapter"]), layer.shape)
         return layer.weight.masked_fill_(~layer.mask, 0) + layer.unstack(low_rank)
 
-    def _leaks(self, layer: Layer) -> str | None:
+    def _leaks(self, layer: SparseParam) -> str | None:
         return "its low-rank adapter is added in" if "adapter" in layer.state else None

@@ -15,9 +15,9 @@ from workbench._errors import InputError, require_int, require_number
 from workbench.patterns import NM, VNM, Unstructured
 from workbench.patterns._ranking import kept_count, top
 from workbench.patterns._stack import from_rows, rows
-from workbench.sparsity import products
-from workbench.sparsity.layer import Layer
-from workbench.sparsity.methods.method import Chosen, Reweighted
+from workbench.sparsity.calibration import products
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.interface.method import Chosen, Reweighted
 from workbench.sparsity.methods.wanda import LayerByLayer
 
 Choose = Callable[[Tensor, range], Tensor]
@@ -38,7 +38,7 @@ class SparseGPT(LayerByLayer):
         require_number("damping", self.damping)
         require_int("block_size", self.block_size)
 
-    def _choose(self, layers: Sequence[Layer]) -> Chosen:
+    def _choose(self, layers: Sequence[SparseParam]) -> Chosen:
         self._allocate(layers)
         weights = {layer: layer.dense() for layer in layers}
         for layer, hessian in products.in_order(weights, lambda x: 2 * x.mT @ x):
@@ -52,7 +52,7 @@ class SparseGPT(LayerByLayer):
             weight.copy_(_stack(columns.masked_fill_(~mask, 0), layer.shape))
             yield layer, Reweighted(_stack(mask, layer.shape), weight)
 
-    def _inverse_factor(self, layer: Layer, hessian: Tensor, unused: Tensor) -> Tensor:
+    def _inverse_factor(self, layer: SparseParam, hessian: Tensor, unused: Tensor) -> Tensor:
         wide = hessian.to(torch.float64, copy=True)
         diagonal = wide.diagonal(dim1=1, dim2=2).masked_fill_(unused, 1)
         diagonal += self.damping * diagonal.mean(1, keepdim=True)
@@ -68,7 +68,9 @@ class SparseGPT(LayerByLayer):
         upper = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
         return upper.to(hessian.dtype).contiguous()
 
-    def _plan(self, layer: Layer, columns: Tensor, upper: Tensor) -> tuple[list[range], Choose]:
+    def _plan(
+        self, layer: SparseParam, columns: Tensor, upper: Tensor
+    ) -> tuple[list[range], Choose]:
         """The runs of columns whose masks are chosen together, and how."""
         pattern, (groups, size, outputs) = layer.pattern, columns.shape
         if isinstance(pattern, NM | VNM):

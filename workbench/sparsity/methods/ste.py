@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from workbench._errors import require_number, require_type
-from workbench.nn._backward import BackwardRule, seed_counter
+from workbench.nn.ops.backward import BackwardRule, seed_counter
 from workbench.sparsity import scores
-from workbench.sparsity.layer import Layer
-from workbench.sparsity.methods.method import Method
-from workbench.sparsity.view import LayerView
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.interface.layer_view import LayerView
+from workbench.sparsity.interface.method import Method
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class WithMVUE(Method):
     def __post_init__(self) -> None:
         require_type("mvue", self.mvue, bool, "true or false")
 
-    def _changes_backward(self, layer: Layer) -> bool:
+    def _changes_backward(self, layer: SparseParam) -> bool:
         return self.mvue
 
-    def _backward_rule(self, layer: Layer) -> BackwardRule | None:
+    def _backward_rule(self, layer: SparseParam) -> BackwardRule | None:
         if not self.mvue:
             return None
         seed = layer.context.seed_for(f"mvue {layer.name}", layer.step)
@@ -59,7 +59,7 @@ class STE(WithMVUE):
     def _is_extended(self) -> bool:
         return type(self).update is not STE.update or type(self).scores is not STE.scores
 
-    def _is_plain_magnitude(self, layer: Layer) -> bool:
+    def _is_plain_magnitude(self, layer: SparseParam) -> bool:
         return self.score == "magnitude" and not self._is_extended
 
 
@@ -75,6 +75,6 @@ class SRSTE(STE):
         super().__post_init__()
         require_number("decay", self.decay)
 
-    def _before_step(self, layer: Layer, grad_scale: float) -> None:
+    def _before_step(self, layer: SparseParam, grad_scale: float) -> None:
         if layer.sparse:
             layer.expose(self.decay * grad_scale)

@@ -14,11 +14,11 @@ import torch
 from torch.optim import Adam
 
 from workbench._errors import InputError
-from workbench.sparsity import shards
-from workbench.sparsity.layer import Layer
+from workbench.sparsity.engine import shards
+from workbench.sparsity.engine.optimizers import group_of
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.engine.timeline import check_duration, to_steps
 from workbench.sparsity.methods.ste import STE
-from workbench.sparsity.optimizers import group_of
-from workbench.sparsity.timeline import check_duration, to_steps
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class STEP(STE):
         check_duration("earliest", self.earliest)
         check_duration("latest", self.latest)
 
-    def _bounds(self, layer: Layer) -> tuple[int, int]:
+    def _bounds(self, layer: SparseParam) -> tuple[int, int]:
         total = layer.context.timeline.total
         return to_steps("earliest", self.earliest, total), to_steps("latest", self.latest, total)
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         timeline, (earliest, latest) = layers[0].context.timeline, self._bounds(layers[0])
         last = timeline.total or latest if timeline.end is None else timeline.end - 1
         if not max(earliest, 1) <= latest <= last:
@@ -56,7 +56,7 @@ class STEP(STE):
                     f"and {layer.name} is updated by {type(optimizer).__name__}."
                 )
 
-    def _waits(self, layers: Sequence[Layer]) -> bool:
+    def _waits(self, layers: Sequence[SparseParam]) -> bool:
         """Called once after each step of the dense phase."""
         state, step = layers[0].context.state, min(layer.step for layer in layers)
         if state.get("switched"):
@@ -72,7 +72,7 @@ class STEP(STE):
         state["switched"] = settled or step >= latest
         return not state["switched"]
 
-    def _before_step(self, layer: Layer, grad_scale: float) -> None:
+    def _before_step(self, layer: SparseParam, grad_scale: float) -> None:
         super()._before_step(layer, grad_scale)
         if (grad := layer.grad) is None:
             return
@@ -90,7 +90,7 @@ class STEP(STE):
                 layer.state["variance"] = layer.whole(shards.local(moments["exp_avg_sq"])).clone()
                 layer.state["correction"] = 1 - float(group["betas"][1]) ** float(moments["step"])
 
-    def _after_step(self, layer: Layer) -> None:
+    def _after_step(self, layer: SparseParam) -> None:
         """Replaces the step that Adam took with the one from the frozen moment."""
         if not (layer.sparse and layer.grad is not None and "variance" in layer.state):
             return
@@ -108,10 +108,10 @@ class STEP(STE):
         layer.weight.addcdiv_(shards.local(moments["exp_avg"]), scale, value=-size)
 
 
-def _group(layer: Layer) -> dict[str, Any]:
+def _group(layer: SparseParam) -> dict[str, Any]:
     return group_of(layer.optimizer(), layer.parameter)
 
 
-def _moments(layer: Layer) -> dict[str, Any]:
+def _moments(layer: SparseParam) -> dict[str, Any]:
     optimizer = layer.optimizer()
     return {} if optimizer is None else optimizer.state.get(layer.parameter, {})

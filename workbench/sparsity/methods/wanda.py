@@ -9,11 +9,12 @@ from torch import Tensor
 from workbench.patterns import Unstructured
 from workbench.patterns._ranking import kept_count, top
 from workbench.patterns._stack import from_rows, rows
-from workbench.sparsity import products, scores
-from workbench.sparsity.layer import Layer
+from workbench.sparsity import scores
+from workbench.sparsity.calibration import products
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.interface.layer_view import LayerView
+from workbench.sparsity.interface.method import Chosen
 from workbench.sparsity.methods.fixed import Fixed, Magnitude, alive, require_data
-from workbench.sparsity.methods.method import Chosen
-from workbench.sparsity.view import LayerView
 
 
 class LayerByLayer(Fixed):
@@ -22,7 +23,7 @@ class LayerByLayer(Fixed):
 
     _joint = True
 
-    def _check(self, layers: Sequence[Layer]) -> None:
+    def _check(self, layers: Sequence[SparseParam]) -> None:
         require_data(self, layers, loss=False)
 
     def _in_rehearsal(self) -> Fixed:
@@ -33,7 +34,7 @@ class LayerByLayer(Fixed):
 class Wanda(LayerByLayer):
     name = "wanda"
 
-    def _choose(self, layers: Sequence[Layer]) -> Chosen:
+    def _choose(self, layers: Sequence[SparseParam]) -> Chosen:
         self._allocate(layers)
         weights = {layer: layer.dense() for layer in layers}
         for layer, energy in products.in_order(weights, lambda x: x.square().sum(1)):

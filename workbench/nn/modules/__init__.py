@@ -1,0 +1,1 @@
+"""The modules that compute with sparse kernels. Private: the public names are in `workbench.nn`."""

@@ -1,0 +1,152 @@
+"""Linears that prune an operand to 2:4 along both axes on every forward."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from workbench import backends
+from workbench._errors import InputError, require_choice
+from workbench.backends import rules
+from workbench.nn.dispatch.cache import UNLINKED, DispatchCache
+from workbench.nn.dispatch.layer_config import LayerConfig
+from workbench.nn.modules import reclass
+from workbench.nn.modules.accelerated import decelerate
+from workbench.nn.ops.functional import sparse_activation_linear, sparse_linear
+from workbench.nn.slicing.request import Budget, Slicing, make_slicing
+
+
+class RunTimeSparse(nn.Linear):
+    """`algorithm` ranks the entries of each 4x4 tile: "largest_abs_values_greedy" by magnitude (the
+    default), or "largest_values_greedy" by signed value, as torchao does.
+
+    `mode`, `factor` and `keep_precision` are those of `serialized_matmul`, and `memory_budget`
+    bounds the scratch space.
+    """
+
+    _stock_class = nn.Linear
+    algorithm: str
+    backend: str
+    _slicing: Slicing | None = None
+    _link: DispatchCache = UNLINKED
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        algorithm: str | None = None,
+        backend: str = "auto",
+        mode: str | None = None,
+        factor: int = 1,
+        keep_precision: bool = False,
+        memory_budget: Budget = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        check_options(self, algorithm, backend)
+        slicing = make_slicing(mode, factor, keep_precision, memory_budget)
+        convert(self, type(self), algorithm, backend, slicing)
+
+    @classmethod
+    def from_dense(
+        cls,
+        linear: nn.Linear,
+        algorithm: str | None = None,
+        *,
+        backend: str = "auto",
+        **slices: Any,
+    ) -> Self:
+        """A new layer that shares `linear`'s Parameters. `linear` is left as it is.
+
+        `slices` are the constructor's last four options.
+        """
+        if reason := reclass.objection(linear, None):
+            raise InputError(f"cannot make a {cls.__name__} of this layer: {reason}.")
+        check_options(linear, algorithm, backend)
+        layer = _twin(linear)
+        convert(layer, cls, algorithm, backend, make_slicing(**slices))
+        return layer
+
+    def to_dense(self, semi_sparse_linear: "RunTimeSparse | None" = None) -> nn.Linear:
+        """A stock layer that shares the Parameters, and so has the dense, unpruned weight.
+
+        `layer.to_dense()`, `SemiSparseLinear.to_dense(layer)` and `layer.to_dense(layer)` agree.
+        """
+        layer = _twin(self if semi_sparse_linear is None else semi_sparse_linear)
+        revert(layer)
+        return layer
+
+    def extra_repr(self) -> str:
+        text = f"{super().extra_repr()}, algorithm={self.algorithm}, backend={self.backend}"
+        plan = self._link.describe_plan(swapped=isinstance(self, SemiSparseActivationLinear))
+        return f"{text}, {plan}" if self._slicing else text
+
+    def _setup(self) -> LayerConfig:
+        return LayerConfig(self.backend, self.algorithm, None, self._slicing, self._link)
+
+
+class SemiSparseLinear(RunTimeSparse):
+    """Keeps a dense weight, computes with its 2:4t part, and gives it a dense gradient."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return sparse_linear(input, self.weight, self.bias, self._setup())
+
+
+class SemiSparseActivationLinear(RunTimeSparse):
+    """Computes with the 2:4t part of its input, seen as (tokens, in_features), and gives the input
+    a dense gradient. A tile spans four tokens, so a token's output depends on its neighbours."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return sparse_activation_linear(input, self.weight, self.bias, self._setup())
+
+
+def checked_algorithm(algorithm: str | None) -> str:
+    require_choice("algorithm", algorithm or rules.BY_MAGNITUDE, rules.PRUNING)
+    return algorithm or rules.BY_MAGNITUDE
+
+
+def check_options(linear: nn.Linear, algorithm: str | None, backend: str) -> None:
+    checked_algorithm(algorithm)
+    if backend != "auto":
+        backends.resolve(backend, linear.weight.device)
+
+
+def convert(
+    layer: nn.Linear,
+    cls: type[RunTimeSparse],
+    algorithm: str | None,
+    backend: str,
+    slicing: Slicing | None,
+) -> None:
+    decelerate(layer)
+    reclass.specialise(layer, cls)
+    vars(layer).update(algorithm=checked_algorithm(algorithm), backend=backend)
+    vars(layer).update(_slicing=slicing, _link=DispatchCache())
+    if _keep_parent_unfused not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(_keep_parent_unfused)
+
+
+def revert(layer: RunTimeSparse) -> None:
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        if hook is _keep_parent_unfused:
+            del layer._forward_pre_hooks[key]
+    for name in ("algorithm", "backend", "_slicing", "_link"):
+        vars(layer).pop(name, None)
+    reclass.restore(layer)
+
+
+def _keep_parent_unfused(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+    """In evaluation, TransformerEncoderLayer reads its children's weights (ours is dense) and never
+    calls them, unless one of them has a hook."""
+
+
+def _twin(module: nn.Module) -> Any:
+    """A second module with the same Parameters, and its own tables of them and of hooks."""
+    twin = object.__new__(type(module))
+    for key, value in vars(module).items():
+        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | set) else value
+    return twin

@@ -1,0 +1,1 @@
+"""The torch operators that the modules call, with their autograd. Private."""

@@ -1,0 +1,87 @@
+"""`semi_structured_sparsify`: a tensor that takes its matrix products on a sparse kernel."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from workbench import backends
+from workbench._errors import InputError
+from workbench.backends import rules
+from workbench.nn.dispatch.layer_config import LayerConfig
+from workbench.nn.modules.semi_sparse import checked_algorithm
+from workbench.nn.ops.functional import sparse_activation_linear, sparse_linear, sparsify_rows
+
+_MATRIX_PRODUCTS = (torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__)
+
+
+def semi_structured_sparsify(
+    x: Tensor, algo: str | None = None, backend: str = "auto", *, algorithm: str | None = None
+) -> Tensor:
+    """`x`, seen as (tokens, features), pruned to 2:4t, with a straight-through gradient.
+
+    The result holds the zeros, so any operation works on it. As either operand of `F.linear`, and
+    as the left one of `@`, `matmul` or `mm` with a matrix, it is the 2:4 operand of `backend`'s
+    kernel. `algo` is torchao's name for `algorithm`.
+    """
+    if not isinstance(x, Tensor) or x.ndim == 0 or not x.is_floating_point():
+        raise InputError(f"expected a floating-point tensor with a dimension or more, not {x!r}.")
+    if algo and algorithm and algo != algorithm:
+        raise InputError(f"algo={algo!r} contradicts algorithm={algorithm!r}. Give one of them.")
+    backends.check_name(backend)
+    pruned = sparsify_rows(_plain(x), checked_algorithm(algo or algorithm), backend)
+    return pruned.as_subclass(_CLASSES[backend])
+
+
+class SemiSparseTensor(Tensor):
+    """Every operation on it returns a plain tensor."""
+
+    _backend: ClassVar[str]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(_plain(self.detach()), memo).requires_grad_(self.requires_grad)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is nn.functional.linear:
+                return _linear(*args, **kwargs)
+            if func in _MATRIX_PRODUCTS and not kwargs and _is_sparse_by_matrix(func, *args):
+                return _linear(args[0], _plain(args[1]).T)
+            if func is Tensor.to_dense:
+                return _plain(args[0])
+            return func(*args, **kwargs)
+
+
+def _is_sparse_by_matrix(func: Callable[..., Any], left: Any, right: Any) -> bool:
+    both = isinstance(left, SemiSparseTensor) and isinstance(right, Tensor)
+    return both and right.ndim == 2 and (left.ndim == 2 or func not in (torch.mm, Tensor.mm))
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    operands = _plain(input), _plain(weight), None if bias is None else _plain(bias)
+    if isinstance(input, SemiSparseTensor):
+        return sparse_activation_linear(
+            *operands, LayerConfig(type(input)._backend, rules.HELD_BOTH_WAYS)
+        )
+    if isinstance(weight, SemiSparseTensor):
+        return sparse_linear(*operands, LayerConfig(type(weight)._backend, rules.HELD_BOTH_WAYS))
+    return nn.functional.linear(*operands)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.view_as(tensor) if isinstance(tensor, SemiSparseTensor) else tensor
+
+
+# A class for each back end, since a compiler does not follow an attribute of the tensor itself.
+_CLASSES: dict[str, Any] = {
+    name: type(f"SemiSparseTensor_{name}", (SemiSparseTensor,), {"_backend": name})
+    for name in backends.NAMES
+}
+globals().update({cls.__name__: cls for cls in _CLASSES.values()})  # where pickle looks for them

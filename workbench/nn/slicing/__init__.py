@@ -1,0 +1,1 @@
+"""Products in slices, within a memory budget. Private."""

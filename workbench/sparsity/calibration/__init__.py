@@ -1,0 +1,1 @@
+"""Runs the model on the user's batches, for methods that look at data."""

@@ -1,0 +1,156 @@
+"""Sees what each weight is multiplied by, below the modules: so inside attention and RNNs too."""
+
+import contextlib
+import functools
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from workbench._errors import InputError
+from workbench.patterns._ranking import summable
+from workbench.sparsity.calibration.batches import substituted
+from workbench.sparsity.engine.sparse_param import SparseParam
+
+_aten = torch.ops.aten
+_INPUT_AT = {_aten.mm: 0, _aten.bmm: 0, _aten.convolution: 0, _aten.addmm: 1, _aten.baddbmm: 1}
+_COPIES = (_aten._to_copy, _aten.clone)  # autocast and broadcasting make these of a weight
+
+
+@dataclass(frozen=True)
+class Product:
+    layer: SparseParam
+    multiplications: int  # were the weight dense
+    inputs: Callable[[], Tensor]  # (groups, tokens, reduction), a kernel's channels last
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(
+        self, weights: Mapping[SparseParam, Tensor], see: Callable[[Product], None]
+    ) -> None:
+        super().__init__()
+        self._see = see
+        self._weights = {_storage(weight): layer for layer, weight in weights.items()}
+        self._copies: list[Tensor] = []  # alive, so that no other tensor takes their address
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, operator = func(*args, **kwargs or {}), func.overloadpacket
+        if operator in _COPIES and (layer := self._weights.get(_storage(args[0]))):
+            self._weights[_storage(result)] = layer
+            self._copies.append(result)
+        elif operator in _INPUT_AT:
+            x, weight, *rest = args[_INPUT_AT[operator] :]
+            layer = self._weights.get(_storage(weight))
+            if layer and operator is _aten.convolution:
+                tokens = len(x) * (x if rest[4] else result).shape[2:].numel()
+                self._see(
+                    Product(layer, tokens * weight.numel(), lambda: _patches(x, weight, *rest))
+                )
+            elif layer and x.shape[-1] == layer.shape[-1]:
+                count = x.numel() * weight.shape[-1]
+                self._see(Product(layer, count, lambda: x.reshape(1, -1, x.shape[-1])))
+        return result
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
+
+
+def _patches(x: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
+    """Unfolds the input of any convolution, by convolving each channel with one-hot kernels."""
+    channels, kernel, groups = x.shape[1], weight.shape[2:], geometry[5]
+    positions = math.prod(kernel)
+    one_hot = torch.eye(positions, dtype=x.dtype, device=x.device).repeat(channels, 1)
+    shape = (channels, positions) if geometry[3] else (channels * positions, 1)
+    unfolded = _aten.convolution(x, one_hot.view(*shape, *kernel), None, *geometry[:5], channels)
+    parts = unfolded.reshape(len(x), groups, channels // groups, positions, -1)
+    return parts.permute(1, 0, 4, 3, 2).flatten(3).flatten(1, 2)
+
+
+def watch(
+    weights: Mapping[SparseParam, Tensor], run: Callable[[], object], see: Callable[[Product], None]
+) -> None:
+    with substituted(weights), torch.no_grad(), _Watch(weights, see):
+        run()
+
+
+def multiplications(layers: Sequence[SparseParam]) -> dict[SparseParam, int]:
+    """How many each layer would make, if dense, in a forward pass on the example inputs."""
+    calibration, counts = layers[0].context.calibration, Counter[SparseParam]()
+    with calibration.trial(evaluating=True):
+        watch(
+            {layer: layer.dense() for layer in layers},
+            lambda: calibration.call(calibration.example_inputs),
+            lambda product: counts.update({product.layer: product.multiplications}),
+        )
+    return counts
+
+
+class _Enough(Exception):
+    """Ends a forward pass that has nothing more to show."""
+
+
+def in_order(
+    weights: Mapping[SparseParam, Tensor], summarise: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[SparseParam, Tensor]]:
+    """Each layer, with the mean over its calibration tokens of what `summarise` sums over them.
+
+    The layers come block by block. The caller prunes `weights` in place as they come, so each block
+    sees the outputs of pruned ones.
+    """
+    calibration = next(iter(weights)).context.calibration
+    calls: list[SparseParam] = []
+    with calibration.trial(evaluating=True):
+        first = calibration.batches()[0]
+        watch(weights, lambda: calibration.run(first), lambda seen: calls.append(seen.layer))
+    for _, members in itertools.groupby(dict.fromkeys([*calls, *weights]), _block_of):
+        block = list(members)
+        last = max((i for i, layer in enumerate(calls) if layer in block), default=0)
+        later = set(calls[last:]) - {*calls[:last], *block} if set(calls) == set(weights) else set()
+        yield from _summaries(weights, block, later, summarise).items()
+
+
+def _block_of(layer: SparseParam) -> str:
+    """`blocks.3` for `blocks.3.mlp.up.weight`. A layer in no numbered block is its own."""
+    match = re.match(r"(.*?\.)??\d+\.", layer.name)
+    return match[0] if match else layer.uses[0].module_name
+
+
+def _summaries(
+    weights: Mapping[SparseParam, Tensor],
+    block: list[SparseParam],
+    later: set[SparseParam],
+    summarise: Callable[[Tensor], Tensor],
+) -> dict[SparseParam, Tensor]:
+    sums: dict[SparseParam, Any] = dict.fromkeys(block, 0)
+    tokens = dict.fromkeys(block, 0)
+
+    def see(product: Product) -> None:
+        if product.layer in later:
+            raise _Enough
+        if product.layer in sums:
+            inputs = product.inputs()
+            sums[product.layer] += summarise(inputs.to(summable(inputs)))
+            tokens[product.layer] += inputs.shape[1]
+
+    calibration = block[0].context.calibration
+    with calibration.trial(evaluating=True):
+        for batch in calibration.batches():
+            with contextlib.suppress(_Enough):
+                watch(weights, functools.partial(calibration.run, batch), see)
+    for layer in block:
+        if not tokens[layer]:
+            raise InputError(
+                f"no calibration batch was multiplied by {layer.name}, so there are no inputs to "
+                "score it by. Leave it out with `exclude`."
+            )
+        if not sums[layer].isfinite().all():
+            raise InputError(f"the calibration inputs of {layer.name} hold NaN or infinity.")
+    return {layer: sums[layer] / tokens[layer] for layer in block}

@@ -1,0 +1,277 @@
+"""One pruned weight: its mask, the dense weight behind it, and the moves between the two."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from workbench.backends.mask_counts import EVER, FIRST, MaskCounts
+from workbench.backends.masked import MaskedBackend, Pruning, is_tiled
+from workbench.nn.ops.backward import BackwardRule
+from workbench.patterns._protocol import Pattern, is_adjustable
+from workbench.sparsity.engine import saved, shards
+from workbench.sparsity.engine.context import Context
+from workbench.sparsity.engine.gradient import Gradient
+from workbench.sparsity.selection.candidates import Candidate
+
+
+class SparseParam:
+    """While `sparse`, the parameter holds the effective weight, except inside an optimizer step.
+
+    While not, the parameter is dense, and `mask` is the one that it would get, for statistics only.
+    The tensors here have the shape of this rank's part of the parameter.
+    """
+
+    context: Context
+
+    def __init__(self, candidate: Candidate, backend: MaskedBackend) -> None:
+        assert candidate.layout is not None
+        self.name, self.parameter = candidate.name, candidate.parameter
+        self.uses, self.layout = candidate.uses, candidate.layout
+        self.shape = self.layout(torch.empty(self.parameter.shape, device="meta")).shape
+        self.pruning_func = candidate.pruning_func
+        self.slicing, self.link = candidate.slicing, candidate.link
+        self.target = candidate.pattern
+        self.pattern = self.target  # as far as the schedule has come, and as `global` allots
+        self.ranked_globally = False
+        self.backend, self.backend_device = backend, self.parameter.device
+        self.optimizer: Callable[[], Optimizer | None] = lambda: None
+        self.step = 0
+        self.sparse = False
+        self.begun = False  # it has had a mask
+        self.legal = True  # its mask obeys the pattern, as a pruning_func's need not
+        self.mask = torch.ones_like(self.weight, dtype=torch.bool)
+        self.mask_step: int | None = None  # when the mask was chosen
+        self.previous_mask: Tensor | None = None
+        self.flip_interval = 0  # steps from the previous mask to this one
+        self.history: Tensor | None = None  # see backends/mask_counts.py; None until a second mask
+        self.latent: Tensor | None = None  # only if the effective weight has lost something
+        self.written: Tensor | None = None  # the effective weight, unless it is mask * latent
+        self.exposed = False  # the parameter holds the dense weight
+        self._traded = False  # it does so in the latent weight's memory, and `latent` in its own
+        self.stale = False  # other weights were loaded since the last step
+        self.gradient = Gradient(self)
+        self.backward: BackwardRule | None = None
+        self.leak: str | None = None  # why the effective weight is not zero outside the mask
+        self.placed_for: object = None  # see placement.keep_up
+        self.state: dict[str, Any] = {}  # the method's
+        # A fixed mask forgets what it pruned, so its statistics are taken beforehand.
+        self.kept_when_pruned: dict[str, tuple[float, float]] | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        return shards.local(self.parameter)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return None if self.parameter.grad is None else shards.local(self.parameter.grad)
+
+    def whole(self, part: Tensor) -> Tensor:
+        return shards.gather(part, self.parameter)
+
+    def part(self, whole: Tensor) -> Tensor:
+        """A copy of this rank's part, laid out and placed as the weight is."""
+        dtype = None if whole.is_floating_point() else whole.dtype
+        own = shards.split(whole.detach().to(self.weight.device), self.parameter)
+        return torch.empty_like(self.weight, dtype=dtype).copy_(own)
+
+    def stack(self, part: Tensor) -> Tensor:
+        """The whole tensor, as patterns and methods see it. Shards would cut through tiles."""
+        return self.layout(self.whole(part))
+
+    def unstack(self, stack: Tensor, spare: bool = False) -> Tensor:
+        """The inverse of `stack`. The result is a copy, unless the caller can `spare` the stack."""
+        if self.parameter.ndim == 2 and self.layout(self.mask) is self.mask:
+            alike = (stack.device, stack.stride()) == (self.mask.device, self.mask.stride())
+            if spare and alike and not shards.is_sharded(self.parameter):
+                return stack
+            whole = stack
+        else:
+            whole = stack.new_empty(self.parameter.shape)
+            self.layout(whole).copy_(stack)
+        return self.part(whole)
+
+    def follow_parameter(self) -> None:
+        """Catches up with a `model.to(...)`."""
+        weight = self.parameter
+        if self.mask.device != weight.device:
+            self.mask, self.previous_mask = self.mask.to(weight.device), None
+            self.history, self.state = saved.moved((self.history, self.state), weight.device)
+        if self.latent is not None:
+            self.latent = self.latent.to(weight.device, weight.dtype)
+        if self.written is not None:
+            self.written = self.written.to(weight.device, weight.dtype)
+
+    def dense(self) -> Tensor:
+        """A copy of the dense weight behind the mask."""
+        dense = self.weight.clone()
+        if not self.exposed:
+            self.follow_parameter()
+            self._restore(dense, None, 0.0, in_latent=False)
+        return dense
+
+    def best_mask(self) -> Tensor:
+        """The mask of the dense weight's largest magnitudes."""
+        return self.unstack(self.backend.choose(self.stack(self.dense()), self.pattern))
+
+    def set_mask(self, mask: Tensor, for_real: bool = True) -> None:
+        if for_real and self.begun:
+            self._history().bitwise_or_(mask.view(torch.uint8))
+        self.begun |= for_real
+        self._take_mask(mask)
+
+    def _take_mask(self, mask: Tensor) -> None:
+        if self.mask_step is not None and self.mask_step < self.step:
+            self.previous_mask, self.flip_interval = self.mask, self.step - self.mask_step
+        self.mask, self.mask_step = mask, self.step
+
+    def _history(self) -> Tensor:
+        if self.history is None:
+            self.history = self.mask.view(torch.uint8) * (EVER | FIRST)
+        return self.history
+
+    def mask_counts(self, width: int = 4, of_latent: bool = False) -> MaskCounts:
+        """Of the parameter as it stands, or of the latent weight."""
+        history = self.mask.view(torch.uint8) if self.history is None else self.history
+        masks = self.mask, self.mask if self.previous_mask is None else self.previous_mask, history
+        latent = None if self.latent is None or self.exposed else self.stack(self.latent)
+        weight = latent if of_latent and latent is not None else self.stack(self.weight)
+        return self.backend.mask_counts(weight, latent, [*map(self.stack, masks)], width)
+
+    def write(self, effective: Tensor | None) -> None:
+        """Dense to effective: to these values, or with None to the masked weight."""
+        dense, out, copy = self._places()
+        if effective is None:
+            self.backend.apply_mask_(dense, self.mask, copy, out)
+        else:
+            if not self._traded:
+                self.latent = dense.clone()
+            out.copy_(effective)
+        self._cover(effective)
+
+    def _places(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The dense weight, where the effective one goes, and any place to save the first."""
+        weight = self.weight
+        if self._traded and self.latent is not None:
+            return weight, self.latent, None
+        return weight, weight, self.latent
+
+    def _cover(self, written: Tensor | None) -> None:
+        if self._traded:
+            self._trade()
+        self.written, self.exposed = written, False
+
+    def expose(self, decay: float = 0.0) -> None:
+        """Effective to dense. Adds `decay` times the pruned weights to the gradient."""
+        if self.latent is not None and (decay or not self.exposed):
+            trades = not self.exposed and self._can_trade(self.latent)
+            self._restore(self.weight, self.grad if decay else None, decay, in_latent=trades)
+            if trades:
+                self._trade()
+        self.exposed = True
+
+    def _can_trade(self, latent: Tensor) -> bool:
+        """Pointing the parameter at the latent weight for the step spares a copy each way. Only
+        torch's own optimizers are known to keep no other view of a parameter's memory."""
+        weight = self.parameter
+        plain = type(weight) is torch.nn.Parameter and (weight.is_cpu or weight.is_cuda)
+        stock = type(self.optimizer()).__module__.startswith("torch.optim.")
+        return plain and stock and weight.stride() == latent.stride()
+
+    def _trade(self) -> None:
+        assert self.latent is not None
+        self.parameter.data, self.latent = self.latent, self.parameter.data
+        self._traded = not self._traded
+
+    def _restore(self, weight: Tensor, grad: Tensor | None, decay: float, in_latent: bool) -> None:
+        """An entry that someone has changed since we wrote it keeps its new value."""
+        if self.latent is not None and self.written is not None:
+            self.backend.restore_written_(weight, self.latent, self.written, in_latent)
+        elif self.latent is not None:
+            self.backend.restore_(weight, self.latent, self.mask, grad, decay, in_latent)
+
+    def release(self) -> None:
+        """Leaves the parameter dense, with its latent values if it has them."""
+        self.follow_parameter()
+        self.expose()
+        if self._traded:
+            self.write(self.weight)
+        self._history()
+        self.sparse = self.exposed = self.gradient.masked = False
+        self.latent = self.written = self.kept_when_pruned = None
+        self.pattern = self.target
+
+    def notice_load(self) -> None:
+        """After `model.load_state_dict`. Loading the very weights that go with our state keeps it,
+        so a model and its Sparsifier can be loaded in either order."""
+        if not self.sparse:
+            return
+        self.follow_parameter()
+        if self.latent is None:
+            self.stale = True
+            return
+        ours = self.latent.masked_fill(~self.mask, 0) if self.written is None else self.written
+        if not torch.equal(self.weight, ours):
+            self.latent.copy_(self.weight)
+            self.stale = True
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = {key: getattr(self, key) for key in _TENSORS}
+        if self.latent is not None:
+            tensors["latent"] = self.dense()
+        state = {key: self.whole(t).clone() for key, t in tensors.items() if t is not None}
+        return {
+            **state,
+            "pattern": str(self.target),
+            "sparsity": float(self.pattern.sparsity),
+            "method": saved.copied(self.state, f"the method's state for {self.name}"),
+            **{key: getattr(self, key) for key in (*_PLAIN, "begun", "legal")},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The keys that are read with a default may be missing from a stored state."""
+        for key in _TENSORS:
+            setattr(self, key, self.part(state[key]) if key in state else None)
+        for key in _PLAIN:
+            setattr(self, key, state[key])
+        self.begun, self.legal = state.get("begun", self.sparse), state.get("legal", True)
+        self.state = saved.moved(saved.copied(state.get("method", {})), self.weight.device)
+        self.pattern = self.context.timeline.pattern(self.step, self.target)
+        if is_adjustable(self.target) and "sparsity" in state:
+            self.pattern = self.target.at(state["sparsity"])
+
+
+def by_rule(
+    layers: Iterable[SparseParam], pattern_of: Callable[[SparseParam], Pattern]
+) -> Iterator[tuple[MaskedBackend, Pattern, list[SparseParam]]]:
+    """The layers whose masks can be chosen together."""
+    alike = defaultdict(list)
+    for layer in layers:
+        pattern = pattern_of(layer)  # a user's own need not be hashable
+        alike[layer.backend, pattern if is_tiled(pattern) else layer].append(layer)
+    return ((own[0].backend, pattern_of(own[0]), own) for own in alike.values())
+
+
+def refresh_by_magnitude(layers: Sequence[SparseParam], prune: bool) -> None:
+    """Gives exposed, unsharded layers the masks of their largest weights. With `prune`, the same
+    pass over memory also takes each from dense to effective."""
+    for backend, pattern, alike in by_rule(layers, lambda layer: layer.pattern):
+        masks, jobs = [], []
+        for layer in alike:
+            spare = layer.previous_mask
+            masks.append(torch.empty_like(layer.mask) if spare is None else spare)
+            dense, out, copy = layer._places() if prune else (layer.weight, None, None)
+            own = [t if t is None else layer.layout(t) for t in (out, copy, layer._history())]
+            jobs.append(Pruning(layer.layout(dense), layer.layout(masks[-1]), *own))
+        backend.prune_(jobs, pattern)
+        for layer, mask in zip(alike, masks, strict=True):
+            layer._take_mask(mask)
+            if prune:
+                layer._cover(None)
+
+
+_TENSORS = ("mask", "previous_mask", "history", "latent", "written")
+_PLAIN = ("step", "sparse", "stale", "mask_step", "flip_interval", "kept_when_pruned")

@@ -1,0 +1,1 @@
+"""What a method is written against. All of it is public, through `workbench.methods`."""

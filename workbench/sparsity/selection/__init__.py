@@ -1,0 +1,1 @@
+"""Which weights are pruned, to which pattern and how far."""

@@ -1,0 +1,114 @@
+"""The combinations that `wb.sparsify` refuses or warns of, each with its reason."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from workbench._errors import InputError, about, name_of, warn
+from workbench.patterns import NM, Pattern
+from workbench.patterns._adjustable import lacks_sparsity
+from workbench.sparsity.engine import placement
+from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.engine.timeline import Timeline
+from workbench.sparsity.methods import Method
+from workbench.sparsity.schedules import Constant, Schedule
+from workbench.sparsity.selection.candidates import EXCLUDED, NOT_SELECTED, Candidate
+from workbench.sparsity.stats import statistics
+
+_NOTICEABLE = 0.01  # between the sparsity asked for and that of the masks given
+
+
+def check_one_shot(method: Method, schedule: Schedule) -> None:
+    """For a call with no optimizer."""
+    own = method.default_schedule()
+    if method._needs_optimizer or (type(schedule) is type(own) and type(own) is not Constant):
+        raise InputError(
+            f"method {method.name!r} works in optimizer.step(), so it needs the optimizer. "
+            "To prune once, use method='magnitude'."
+        )
+
+
+def check_pattern(method: Method, schedule: Schedule, pattern: Pattern, whose: str) -> None:
+    if pattern.sparsity is None:
+        raise lacks_sparsity(pattern)
+    if pattern.sparsity >= 1:
+        raise InputError(f"sparsity=1 would leave {whose} no weight. Give less, as 0.9.")
+    if need := method._objection(pattern):
+        raise InputError(
+            f"method {method.name!r} makes no sense with pattern '{pattern}'. It needs {need}."
+        )
+    if reason := schedule._objection(pattern):
+        name = type(schedule).__name__
+        raise InputError(f"schedule {name} does not suit pattern '{pattern}': {reason}.")
+
+
+def timeline(
+    method: Method, schedule: Schedule, total_steps: int | None, layers: Sequence[SparseParam]
+) -> Timeline:
+    sizes = [layer.parameter.numel() for layer in layers]
+    removed = sum(x.target.sparsity * size for x, size in zip(layers, sizes, strict=True))
+    with about(f"method {method.name!r}, schedule {schedule}"):
+        return schedule._timeline(total_steps, removed / sum(sizes))
+
+
+def check_timeline(
+    method: Method, timeline: Timeline, layers: Sequence[SparseParam], steps: bool
+) -> None:
+    """steps: whether there is an optimizer."""
+    if not steps and (timeline.start or timeline.end or timeline.curve):
+        raise InputError("a schedule counts optimizer steps, so it needs the optimizer.")
+    for layer in layers:
+        if layer.pruning_func is None or not method._prunes:
+            continue
+        has = f"{layer.name} has the pruning_func {name_of(layer.pruning_func)}, which"
+        if not isinstance(layer.target, NM) or timeline.gradual:
+            raise InputError(f"{has} takes m and n, so it needs an N:M pattern and no ramp.")
+        if not method._takes_pruning_func:
+            raise InputError(
+                f"{has} would choose the mask in place of method {method.name!r}. Use a method "
+                "that prunes by magnitude, or exclude the layer."
+            )
+
+
+def warn_of_surprises(
+    method: Method,
+    candidates: Sequence[Candidate],
+    layers: Sequence[SparseParam],
+    given: Mapping[str, Tensor],
+) -> None:
+    for candidate in candidates:
+        if candidate.unfit:
+            shape = tuple(candidate.parameter.shape)
+            warn(f"{candidate.name}, of shape {shape}, stays dense: {candidate.skipped}.")
+    _warn_if_most_is_skipped(candidates, layers)
+    changed = filter(method._changes_backward, layers)
+    if exact := [layer.name for layer in changed if placement.without_backward_rule(layer)]:
+        warn(
+            f"method {method.name!r} changes the backward pass of Linear and Conv1d, 2d and 3d "
+            f"only. These keep the exact one: {', '.join(exact)}."
+        )
+    masked = [x for x in layers if x.name in given and not isinstance(x.target, NM)]
+    if masked and not (method.straight_through or layers[0].context.timeline.gradual):
+        size = sum(layer.parameter.numel() for layer in masked)
+        asked = sum(x.target.sparsity * x.parameter.numel() for x in masked) / size
+        found = sum(statistics.sparsity(given[x.name]) * x.parameter.numel() for x in masked) / size
+        if abs(found - asked) > _NOTICEABLE:
+            warn(f"the masks given are {found:.1%} sparse, not {asked:.1%}, and will stay so.")
+
+
+def _warn_if_most_is_skipped(
+    candidates: Sequence[Candidate], layers: Sequence[SparseParam]
+) -> None:
+    """Of the weights that the user has not left out."""
+    wanted = [c for c in candidates if c.skipped not in (EXCLUDED, NOT_SELECTED)]
+    skipped = [c for c in wanted if c.skipped]
+    left, size = (sum(c.parameter.numel() for c in own) for own in (skipped, wanted))
+    if left > size / 2:
+        removed = sum(layer.target.sparsity * layer.parameter.numel() for layer in layers)
+        whole = sum(c.parameter.numel() for c in candidates)
+        largest = max(skipped, key=lambda c: c.parameter.numel())
+        warn(
+            f"only {(size - left) / whole:.1%} of the model's weights can be pruned, so it will be "
+            f"{removed / whole:.1%} sparse. The largest that stays dense is {largest.name}: "
+            f"{largest.skipped}. report() lists the rest, and `exclude` accepts them."
+        )

@@ -1,0 +1,1 @@
+"""What the masks are doing, and what was done to each weight."""

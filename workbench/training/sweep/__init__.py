@@ -1,0 +1,1 @@
+"""`-m`: many runs from one command line."""
