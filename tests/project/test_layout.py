@@ -8,6 +8,7 @@ from tests.processes import CHECKOUT, python
 PACKAGE = CHECKOUT / "workbench"
 # From the bottom up.
 FOLDERS = [
+    "_internals",
     *("native", "patterns", "backends", "nn", "surgery", "sparsity", "packing", "data", "models"),
     *("tracking", "training", "views", "studies", "parity_checks", "benchmarks"),
 ]

@@ -133,7 +133,8 @@ def input_note(candidate: Candidate) -> str | None:
     setup, job = vars(module).get("_sparse", {}).get(name), candidate.link.job
     if setup is None or not setup.sparse_input:
         return None
-    return f"its 2:4 input is the sparse operand, on {job.layer_kernels.name if job else setup.backend}"
+    backend = job.layer_kernels.name if job else setup.backend
+    return f"its 2:4 input is the sparse operand, on {backend}"
 
 
 def plan(candidate: Candidate) -> str | None:
