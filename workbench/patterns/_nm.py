@@ -17,10 +17,18 @@ _WIDEST_TILE = 256  # its entries are visited one by one
 
 @dataclass(frozen=True)
 class NM:
-    """Keeps `n` of every `m` consecutive entries along the reduction axis.
+    """Keeps `n` of every `m` consecutive weights along the reduction axis: "2:4", or "2:4t".
 
-    A transposable mask also keeps at most `n` in each column of each `m` x `m` tile. Its
-    `algorithm` goes from the highest score down ("greedy"), or finds the highest total ("best").
+    Args:
+        n: How many weights of a group stay.
+        m: How many weights a group has.
+        transposable: Also keep at most `n` in each column of each `m` x `m` tile.
+        algorithm: How a transposable mask is chosen: from the highest score down ("greedy"), or
+            for the highest total ("best").
+
+    Example:
+        >>> wb.make_mask(torch.tensor([3.0, 1.0, 4.0, 2.0]), wb.patterns.NM(1, 4))
+        tensor([False, False,  True, False])
     """
 
     n: int
