@@ -12,23 +12,55 @@ from typing import Any
 
 
 class WorkbenchError(Exception):
-    """A failure whose message says all there is to say: commands print it with no traceback."""
+    """The base of our errors. The message is complete, so commands print it with no traceback.
+
+    Example:
+        >>> try:
+        ...     wb.make_mask(torch.rand(4), "4:2")
+        ... except wb.WorkbenchError as error:
+        ...     print(error)
+        pattern '4:2' keeps 4 of every 2; N:M needs N <= M. Did you mean '2:4'?
+    """
 
 
 class InputError(WorkbenchError, ValueError):
-    """An argument, a config or a data file was refused."""
+    """An argument, a config or a data file was refused. It is also a `ValueError`.
+
+    Example:
+        >>> wb.make_mask(torch.rand(4), "unstructured", sparsity=90)
+        Traceback (most recent call last):
+        workbench._errors.InputError: sparsity must be a number from 0 to 1, not 90.
+    """
 
 
 class BackendError(WorkbenchError, RuntimeError):
-    """A back end cannot run on this machine."""
+    """A back end that was asked for by name cannot run on this machine.
+
+    Example:
+        >>> try:
+        ...     sparsifier = wb.sparsify(nn.Linear(8, 8), backend="cutlass")
+        ... except wb.BackendError:
+        ...     sparsifier = wb.sparsify(nn.Linear(8, 8), backend="masked")
+    """
 
 
 class TrainingError(WorkbenchError, RuntimeError):
-    """Training cannot go on."""
+    """Training cannot go on, for instance because the loss is no longer finite.
+
+    Example:
+        >>> wb.train("+exp=smoke", "model.width=16", "optimizer.lr=1e30")
+        Traceback (most recent call last):
+        workbench._errors.TrainingError: ...
+    """
 
 
 class WorkbenchWarning(UserWarning):
-    """The library did something other than what was most likely wanted, and says what."""
+    """The library did something other than what was most likely wanted, and says what.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", wb.WorkbenchWarning)  # stop at any of them
+    """
 
 
 def warn(message: str) -> None:

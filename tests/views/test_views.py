@@ -40,7 +40,9 @@ def test_comparison(run):
     )
     assert list(chance.y) == pytest.approx([1 / 3] * 4)
     view.filter.value = "nothing"
-    assert "No run matches" in view.message.value and view.figure()
+    assert "No run matches" in view.message.value and view.table.empty and not drawn(view).data
+    notes = [text.get_text() for axes in view.figure().axes for text in axes.texts]
+    assert notes == ["no data", "no data", "no data", "no layer in common"]
 
 
 def variant(run, folder, status="finished", accuracy=1.0, **keys):
@@ -185,7 +187,11 @@ def test_sensitivity_prunes_each_layer_alone_and_gives_settings_that_sparsify_ta
         )
         assert trial.loss_increase == pytest.approx(loss_fn(alone.finalize(), x).item(), rel=1e-4)
     torch.testing.assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
-    assert view.settings()
+    at_start = view.table[view.table["loss_increase"] <= view.tolerance.value]
+    assert {name: own["sparsity"] for name, own in view.settings().items()} == (
+        at_start.groupby("layer")["target"].max().to_dict()
+    )
+    assert len(at_start) == len(view.table) / 2  # the slider starts just above the median
     halves = view.table[view.table["sparsity"] == 0.5].sort_values("loss_increase")
     view.tolerance.value = halves["loss_increase"].mean()
     report = wb.sparsify(model, layers=view.settings()).report()

@@ -17,9 +17,20 @@ def causal_lm(
     context: int | None = None,
     **changes: Any,
 ) -> nn.Module:
-    """`name` is a model on the hub, or a folder. `changes` are set in its config.
+    """Loads a Hugging Face causal language model, in float32. Needs the `transformers` extra.
 
-    The weights are float32. The model must have room for the data's `vocab_size` and `context`.
+    Args:
+        name: A model on the hub, or a folder that `save_pretrained` wrote.
+        pretrained: Whether to load its weights. If not, they are random.
+        revision: A branch, a tag or a commit on the hub.
+        vocab_size, context: The data's sizes. A model that has no room for them is refused.
+        **changes: Keys to set in the model's config.
+
+    Example:
+        >>> from transformers import GPT2Config
+        >>> GPT2Config(n_embd=24).save_pretrained("tiny")  # stands for "openai-community/gpt2"
+        >>> len(wb.models.causal_lm("./tiny", pretrained=False, n_layer=2).transformer.h)
+        2
     """
     require_type("pretrained", pretrained, bool, "true or false")
     require_type("revision", revision, str | None, "a branch, a tag or a commit")

@@ -17,7 +17,17 @@ def convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn
 
 
 class CNN(nn.Module):
-    """The first width is the stem's. The image is halved before each later one."""
+    """A stack of 3x3 convolutions with BatchNorm, and a linear head.
+
+    Args:
+        channels: The channels of an input image.
+        classes: The number of outputs.
+        widths: The channels of each convolution. The image is halved before each but the first.
+
+    Example:
+        >>> wb.models.CNN(3, 10)(torch.randn(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(self, channels: int, classes: int, widths: Sequence[int] = (32, 64, 128)) -> None:
         super().__init__()

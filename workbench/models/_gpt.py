@@ -88,6 +88,22 @@ def initialise(model: nn.Module, depth: int) -> None:
 
 
 class GPT(nn.Module):
+    """A small GPT: a causal transformer that predicts the next token.
+
+    Args:
+        vocab_size: The number of different tokens.
+        context: The longest sequence, in tokens.
+        width: The features of each token. It must be a multiple of `heads`.
+        depth: The number of blocks.
+        heads: The attention heads in a block.
+        activation: "gelu", "relu2" (squared ReLU), or "relu2_2to4", which then keeps the largest 2
+            of every 4 features.
+
+    Example:
+        >>> wb.models.GPT(256, context=16, width=32)(torch.randint(256, (2, 16))).shape
+        torch.Size([2, 16, 256])
+    """
+
     def __init__(
         self,
         vocab_size: int,

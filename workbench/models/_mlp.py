@@ -10,6 +10,19 @@ from workbench.models._widths import require_widths
 
 
 class MLP(nn.Module):
+    """Linear layers with ReLUs between them. Each input is flattened first.
+
+    Args:
+        in_features: The number of values in one input.
+        classes: The number of outputs.
+        hidden: The width of each hidden layer.
+        dropout: The probability of dropout after each hidden layer.
+
+    Example:
+        >>> wb.models.MLP(784, 10, hidden=[300, 100])(torch.randn(2, 28, 28)).shape
+        torch.Size([2, 10])
+    """
+
     def __init__(
         self, in_features: int, classes: int, hidden: Sequence[int] = (512, 512), dropout: float = 0
     ) -> None:

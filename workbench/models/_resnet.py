@@ -1,4 +1,4 @@
-"""A residual network for small images (He et al. 2016). The defaults give ResNet-20."""
+"""A residual network for small images, after He et al. 2016."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,18 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """A stage of `depth` blocks for each width. Each stage but the first halves the image."""
+    """A residual network for small images. The defaults give ResNet-20.
+
+    Args:
+        channels: The channels of an input image.
+        classes: The number of outputs.
+        widths: The channels of each stage. Each stage but the first halves the image.
+        depth: The residual blocks in a stage.
+
+    Example:
+        >>> wb.models.ResNet(3, 10)(torch.randn(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(
         self, channels: int, classes: int, widths: Sequence[int] = (16, 32, 64), depth: int = 3

@@ -12,9 +12,17 @@ from workbench.data._hub import loading, located
 def timm_model(
     name: str, channels: int, classes: int, pretrained: bool = True, **options: Any
 ) -> nn.Module:
-    """`name` is one of timm's, a model on the hub, or a folder. `options` go to `create_model`.
+    """Loads an image model from timm. Needs the `timm` extra.
 
-    timm fits the first layer to `channels`, and makes a new last one if `classes` differs.
+    Args:
+        name: One of timm's names, a model on the hub, or a folder.
+        channels: The channels of an input image. timm fits the first layer to them.
+        classes: The number of outputs. timm makes a new last layer if the model's differs.
+        pretrained: Whether to load its weights. If not, they are random.
+        **options: Passed to `timm.create_model`.
+
+    Example:
+        >>> model = wb.models.timm_model("resnet18.a1_in1k", 3, 10)  # doctest: +SKIP
     """
     require_type("pretrained", pretrained, bool, "true or false")
     place = located("name", name)

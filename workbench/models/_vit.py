@@ -7,7 +7,19 @@ from workbench.models._gpt import Block, initialise, require_shape
 
 
 class ViT(nn.Module):
-    """`in_features` is the number of values in an image, and `patch` the side of a square."""
+    """A vision transformer, which classifies an image from the mean over its patches.
+
+    Args:
+        in_features: The number of values in one image: channels * height * width.
+        channels: The channels of an image.
+        classes: The number of outputs.
+        patch: The side of a square patch. It must divide the image's sides.
+        width, depth, heads: As in `GPT`.
+
+    Example:
+        >>> wb.models.ViT(3 * 32 * 32, 3, 10)(torch.randn(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(
         self,

@@ -24,6 +24,7 @@ class WithSparsity:
             require_number("sparsity", self.sparsity, 0, 1)
 
     def at(self, sparsity: float | None) -> Self:
+        """The same pattern at another `sparsity`."""
         return dataclasses.replace(self, sparsity=sparsity)
 
     def objection(self, outputs: int, reduction: int) -> str | None:
@@ -68,7 +69,15 @@ class Units(WithSparsity):
 
 @dataclass(frozen=True)
 class Unstructured(Units):
-    """Any weights at all."""
+    """Keeps the weights of the highest scores, wherever they are: "unstructured".
+
+    Args:
+        sparsity: The share of the weights to remove.
+
+    Example:
+        >>> wb.make_mask(torch.tensor([3, 1, 4, 2]), wb.patterns.Unstructured(sparsity=0.25))
+        tensor([ True, False,  True,  True])
+    """
 
     def __str__(self) -> str:
         return "unstructured"
@@ -85,7 +94,15 @@ class Unstructured(Units):
 
 @dataclass(frozen=True)
 class Channel(Units):
-    """Whole outputs: the rows of a Linear, or the filters of a convolution."""
+    """Keeps or removes whole outputs, the rows of a Linear or a convolution's filters: "channel".
+
+    Args:
+        sparsity: The share of the outputs to remove. Those of the lowest mean score go.
+
+    Example:
+        >>> wb.make_mask(torch.tensor([[1, 4], [3, 3]]), wb.patterns.Channel(sparsity=0.5)).tolist()
+        [[False, False], [True, True]]
+    """
 
     def __str__(self) -> str:
         return "channel"
@@ -103,7 +120,17 @@ class Channel(Units):
 
 @dataclass(frozen=True)
 class Block(Units):
-    """Blocks of `rows` outputs by `columns` inputs. Those at a ragged edge are smaller."""
+    """Keeps or removes whole blocks, by their mean score: "block:4x4".
+
+    Args:
+        rows: The outputs in a block. Blocks at the edge of the matrix may be smaller.
+        columns: The inputs in a block.
+        sparsity: The share of the weights to remove.
+
+    Example:
+        >>> wb.make_mask(torch.tensor([1, 4, 3, 3]), wb.patterns.Block(1, 2, sparsity=0.5))
+        tensor([False, False,  True,  True])
+    """
 
     rows: int
     columns: int
@@ -146,7 +173,17 @@ class Block(Units):
 
 @dataclass(frozen=True)
 class FanIn(WithSparsity):
-    """The same number of weights for every output. A mask may also leave an output with none."""
+    """Keeps the same number of weights for every output: "fan_in".
+
+    A mask that leaves some outputs with no weight at all is legal too.
+
+    Args:
+        sparsity: The share of each output's weights to remove.
+
+    Example:
+        >>> wb.make_mask(torch.rand(3, 10), wb.patterns.FanIn(sparsity=0.8)).sum(1)
+        tensor([2, 2, 2])
+    """
 
     def __str__(self) -> str:
         return "fan_in"

@@ -20,10 +20,21 @@ def make_mask(
     sparsity: float | None = None,
     algorithm: str | None = None,
 ) -> Tensor:
-    """A bool mask of `scores`' shape, in which the highest scores stay.
+    """Chooses a mask that obeys a pattern and keeps the highest scores.
 
-    scores: (reduction,), (outputs, reduction), or (outputs, reduction, *kernel) as in a
-    convolution. To prune by magnitude, pass `weight.abs()`.
+    Args:
+        scores: Of shape (reduction,), (outputs, reduction), or (outputs, reduction, *kernel) as in
+            a convolution. To prune by magnitude, pass `weight.abs()`.
+        pattern: A name such as "2:4t", an object from `wb.patterns`, or a function.
+        sparsity: The share to remove, for a pattern that takes one.
+        algorithm: "greedy" (the default) or "best", for a transposable pattern.
+
+    Returns:
+        A bool tensor of the scores' shape, true where a weight stays.
+
+    Example:
+        >>> wb.make_mask(torch.tensor([3.0, 1.0, 4.0, 2.0]), "2:4")
+        tensor([ True, False,  True, False])
     """
     parsed, stack = parse_pattern(pattern, sparsity, algorithm), _stack(scores)
     if stack.is_complex():
@@ -35,9 +46,17 @@ def make_mask(
 
 
 def check_mask(tensor: Tensor, pattern: Spelling = "2:4", sparsity: float | None = None) -> bool:
-    """Whether the non-zeros of a mask or a weight obey `pattern`. Shapes are as in `make_mask`.
+    """Says whether the non-zeros of a mask or a weight obey a pattern.
 
-    A pattern that takes a sparsity checks only its structure, unless it is given one to reach.
+    Args:
+        tensor: The mask or the weight, shaped as the scores of `make_mask`.
+        pattern: As in `make_mask`.
+        sparsity: The share that must be zero, for a pattern that takes one. With None, only the
+            structure is checked.
+
+    Example:
+        >>> wb.check_mask(torch.tensor([0.5, 0.0, -2.0, 0.0]), "2:4")
+        True
     """
     return parse_pattern(pattern, sparsity).holds(_stack(tensor) != 0)
 

@@ -22,6 +22,17 @@ _EXAMPLES = ["2:4", "2:4t", "64:2:8", "block:4x4", *_NAMED, "any N:M, N:Mt, V:N:
 def parse_pattern(
     pattern: Spelling, sparsity: float | None = None, algorithm: str | None = None
 ) -> Pattern:
+    """Turns a pattern's name into its object.
+
+    Args:
+        pattern: A name such as "2:4t", a pattern object, or `function(scores, sparsity)`.
+        sparsity: The share to remove. It must agree with a pattern that has its own, as 2:4 does.
+        algorithm: "greedy" or "best", for a transposable pattern.
+
+    Example:
+        >>> wb.patterns.parse_pattern("block:4x4", sparsity=0.9)
+        Block(sparsity=0.9, rows=4, columns=4)
+    """
     parsed = _as_object(pattern)
     if algorithm is not None:
         require_choice("algorithm", algorithm, ALGORITHMS)

@@ -15,8 +15,17 @@ _LIVE = 4
 
 @dataclass(frozen=True)
 class VNM:
-    """In each block of `v` rows by `m` columns, the 4 columns of the highest total score live, and
-    each row keeps `n` of those."""
+    """Keeps 4 columns of each block, and `n` weights of those in each row: "64:2:8".
+
+    Args:
+        v: The rows in a block.
+        n: How many weights each row of a block keeps, at most 4.
+        m: The columns in a block. The 4 of the highest total score stay.
+
+    Example:
+        >>> wb.make_mask(torch.rand(4, 8), wb.patterns.VNM(4, 2, 8)).sum(1)
+        tensor([2, 2, 2, 2])
+    """
 
     v: int
     n: int

@@ -29,8 +29,23 @@ AUTO_SHARE, _LEAST_STEPS, _LEAST_REFRESHES = 0.003, 100, 10
 
 @dataclass(frozen=True)
 class Schedule:
-    """Any schedule may begin with a dense `warmup`, and end with a `dense_finish`. Masks are chosen
-    again every `refresh_every`, which by default is the method's own interval."""
+    """The base of the schedules, which say how sparse the model is at each step.
+
+    Every duration is a number of steps (an int) or a fraction of the run (a float).
+
+    Args:
+        warmup: Dense steps at the start.
+        refresh_every: The interval at which masks are chosen again. None is the method's own, and
+            "auto" is 0.3% of the run but at least 100 steps (a tenth of a run under 1,000).
+        dense_finish: Dense steps at the end.
+
+    Example:
+        >>> model = nn.Linear(8, 8)
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> sparsifier = wb.sparsify(model, optimizer, schedule=wb.schedules.Constant(warmup=100))
+        >>> sparsifier.report()["weight"].sparsity  # until step 100
+        0.0
+    """
 
     _: KW_ONLY
     warmup: float = 0
@@ -87,7 +102,14 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Constant(Schedule):
-    """The target sparsity throughout."""
+    """Holds the target sparsity throughout.
+
+    Args:
+        warmup, refresh_every, dense_finish: As in `Schedule`.
+
+    Example:
+        >>> schedule = wb.schedules.Constant(warmup=0.1)  # dense for the first tenth of the run
+    """
 
     warmup: float = 0
     refresh_every: float | str | None = None
@@ -96,7 +118,15 @@ class Constant(Schedule):
 
 @dataclass(frozen=True)
 class OneShot(Schedule):
-    """Dense until `at`, and then the target sparsity."""
+    """Trains dense, and then prunes to the target sparsity at once.
+
+    Args:
+        at: When to prune. With 1.0, that is after the last step.
+        warmup, refresh_every, dense_finish: As in `Schedule`.
+
+    Example:
+        >>> schedule = wb.schedules.OneShot(at=1000)  # after 1,000 steps
+    """
 
     at: float = 0.5
 
@@ -135,8 +165,16 @@ class _Ending(Schedule):
 
 @dataclass(frozen=True)
 class Linear(_Ending):
-    """Rises to the target at `end`, in a stair every `refresh_every`. It starts from the share
-    `initial` of the target."""
+    """Raises the sparsity at an even pace, by one stair at each refresh.
+
+    Args:
+        end: When the target is reached.
+        initial: The share of the target sparsity to start from.
+        warmup, refresh_every, dense_finish: As in `Schedule`.
+
+    Example:
+        >>> schedule = wb.schedules.Linear(end=0.5, refresh_every=0.1)  # in five stairs
+    """
 
     initial: float = 0.0
 
@@ -160,15 +198,32 @@ class Linear(_Ending):
 
 @dataclass(frozen=True)
 class Cubic(Linear):
-    """The same, but fast at first and slow near the target. Zhu & Gupta 2017."""
+    """Raises the sparsity fast at first, and slowly near the target. Zhu & Gupta 2017.
+
+    Args:
+        end: When the target is reached.
+        initial: The share of the target sparsity to start from.
+        warmup, refresh_every, dense_finish: As in `Schedule`.
+
+    Example:
+        >>> schedule = wb.schedules.Cubic(warmup=0.1, end=0.8)  # from 10% to 80% of the run
+    """
 
     _power = 3
 
 
 @dataclass(frozen=True)
 class Cosine(_Ending):
-    """The target sparsity throughout. The drop fraction of a dynamic method falls along half a
-    cosine, to nothing at `end`, and from then on no method moves its masks. Evci et al. 2020."""
+    """Holds the target sparsity, while a dynamic method moves ever fewer weights.
+
+    Args:
+        end: When the drop fraction, falling along half a cosine, reaches zero. From then on no
+            method moves its masks (Evci et al. 2020).
+        warmup, refresh_every, dense_finish: As in `Schedule`.
+
+    Example:
+        >>> schedule = wb.schedules.Cosine(end=0.75, refresh_every=100)  # as RigL was published
+    """
 
     def _shape(self, plain: Timeline, sparsity: float) -> Timeline:
         span = self._span(plain)
@@ -181,8 +236,15 @@ class Cosine(_Ending):
 
 @dataclass(frozen=True)
 class StepDown(_Ending):
-    """For N:M: keeps M - 1, M / 2, M / 4 ... of each group, for equal times, and N from `end` on.
-    Kao et al. 2022."""
+    """Reaches N:M by keeping M - 1, M / 2, M / 4 ... of each group in turn. Kao et al. 2022.
+
+    Args:
+        end: When N is reached. The stages before it are equally long.
+        warmup, refresh_every, dense_finish: As in `Schedule`.
+
+    Example:
+        >>> schedule = wb.schedules.StepDown(end=0.6)  # for 1:8: 7:8, 4:8, 2:8 and then 1:8
+    """
 
     def _objection(self, pattern: Pattern) -> str | None:
         return None if isinstance(pattern, NM | VNM) else "it steps down the N of an N:M pattern"
@@ -205,8 +267,16 @@ def _stepped(pattern: Any, progress: float) -> Pattern:
 
 @dataclass(frozen=True)
 class Alternating(Schedule):
-    """`sparse` and `dense` phases in turn, and one longer phase of each to close.
-    Peste et al. 2021."""
+    """Trains sparse and dense in turn, with a longer phase of each to close. Peste et al. 2021.
+
+    Args:
+        sparse, dense: The length of each sparse phase, and of each dense one.
+        last_dense, last_sparse: The lengths of the two closing phases.
+        warmup, refresh_every, dense_finish: As in `Schedule`.
+
+    Example:
+        >>> schedule = wb.schedules.Alternating(sparse=500, dense=250)  # in steps
+    """
 
     sparse: float = 0.05
     dense: float = 0.05
@@ -235,8 +305,15 @@ class Alternating(Schedule):
 
 @dataclass(frozen=True)
 class Rounds(Schedule):
-    """Equal rounds. The first is dense, and each later one begins by removing the share `rate` of
-    the weights that are left, until the last stands at the target. Frankle & Carbin 2019."""
+    """Prunes in rounds of equal length, from a dense one to the target. Frankle & Carbin 2019.
+
+    Args:
+        rate: The share of the remaining weights that each new round removes.
+        warmup, refresh_every, dense_finish: As in `Schedule`.
+
+    Example:
+        >>> schedule = wb.schedules.Rounds(rate=0.5)  # for 87.5%: dense, 50%, 75% and 87.5%
+    """
 
     rate: float = 0.2
 

@@ -46,11 +46,29 @@ def shrink(
     calibration: Iterable[Any] | None = None,
     loss_fn: LossFn | None = None,
 ) -> Model:
-    """Removes whole neurons and channels in place, or raises and changes nothing.
+    """Removes whole neurons and channels in place, which leaves smaller stock modules.
 
-    Give one of `sparsity`, the share of channels to remove by `score`; `keep`, the outputs that
-    stay by module name; or `masks`. With none, it removes the channels whose weights are all zero.
-    `wb.shrink_report(model)` then says what was done. See docs/shrinking.md.
+    Give one of `sparsity`, `keep` and `masks`. With none, it removes the channels whose weights are
+    all zero. After an error nothing has changed. See docs/shrinking.md.
+
+    Args:
+        model: The model to shrink. It is also returned.
+        example_inputs: The model's argument, or a tuple or a dict of them, with several samples.
+        sparsity: The share of the channels to remove.
+        keep: For each module's name, the indices of the outputs that stay.
+        optimizer: An optimizer or a list of them, whose state is cut to match.
+        masks: "channel" masks by parameter name. The channels that they prune are removed.
+        score: What ranks the channels: "l1", "l2", "saliency", or a function from a weight to a
+            score for each entry.
+        allocation: "uniform" takes the same share of every layer. "global" ranks all together.
+        exclude: Globs of the layers whose outputs stay whole.
+        calibration, loss_fn: Batches and `loss_fn(model, batch)`, for "saliency". Without them it
+            reads `.grad`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+        >>> wb.shrink(model, torch.randn(2, 8), sparsity=0.75)[0]
+        Linear(in_features=8, out_features=4, bias=True)
     """
     require_type("model", model, nn.Module, "a torch.nn.Module")
     require_plain(model)
@@ -81,7 +99,19 @@ def shrink(
 
 
 def shrink_report(model: nn.Module) -> ShrinkReport:
-    """What the latest `wb.shrink` of this model cut, pinned and rounded. Prints as a table."""
+    """Says what the latest `wb.shrink` of a model removed, and what it had to keep.
+
+    Args:
+        model: A model that has been through `wb.shrink`.
+
+    Returns:
+        A report that prints as a table. docs/shrinking.md lists its fields.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+        >>> wb.shrink_report(wb.shrink(model, torch.randn(2, 8), sparsity=0.75)).parameters
+        (212, 56)
+    """
     require_type("model", model, nn.Module, "a torch.nn.Module")
     if model not in _reports:
         raise InputError(f"this {type(model).__name__} has not been through wb.shrink.")

@@ -34,7 +34,19 @@ _ACCURACY, _SPEED, _SPARSITY = "eval/accuracy", "speed/samples_per_s", "mask/spa
 
 
 def compare(runs: Any = DEFAULT_PARENT) -> "Comparison":
-    """For a folder of runs, a table from `wb.runs`, or a list of runs or their paths."""
+    """Shows runs side by side in a notebook. Those that differ only in their seed are averaged.
+
+    Args:
+        runs: A folder of runs, a table from `wb.runs`, or a list of runs or their paths.
+
+    Returns:
+        A widget. Its `table` is a DataFrame with a row for each group of runs.
+
+    Example:
+        >>> runs = [wb.train("+exp=smoke", "model.width=16", f"seed={seed}") for seed in (0, 1)]
+        >>> wb.compare(runs).table["runs"].tolist()
+        [2]
+    """
     if isinstance(runs, str | os.PathLike):
         return Comparison(dict(find_runs(runs)))
     if not isinstance(runs, Iterable):

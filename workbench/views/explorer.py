@@ -29,9 +29,17 @@ _OF_THE_LAYER = {
 def explore(
     source: Any, layer: str | None = None, colour: str = "mask", zoom: int = 0
 ) -> "Explorer":
-    """The inspector for a Run or its path, a live Sparsifier, or a plain model.
+    """Shows a layer's mask through time in a notebook, beside histograms and the run's curves.
 
-    `colour` is "mask", "weight", "change" or "flips". Each step of `zoom` halves the side in view.
+    Args:
+        source: A Run or its path, a live Sparsifier, or a plain model.
+        layer: The name of the weight to show first.
+        colour: "mask", "weight", "change" (since the snapshot before) or "flips" (over the run).
+        zoom: Each step halves the side of the window in view.
+
+    Example:
+        >>> view = wb.explore(wb.sparsify(nn.Linear(64, 64)), colour="weight")
+        >>> view.figure().savefig("mask.pdf")
     """
     require_choice("colour", colour, COLOURINGS)
     view = Explorer(source)

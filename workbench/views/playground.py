@@ -44,9 +44,20 @@ def playground(
     sparsity: float = 0.5,
     tokens: int = 2048,
 ) -> "Playground":
-    """For a weight, a model, or a Run or its path. `sparsity` is for the patterns that take one.
+    """Prunes one weight under several patterns in a notebook, and shows what each keeps and gains.
 
-    Speed is the CPU kernel's forward product on `tokens` rows, with packing, against dense torch.
+    Args:
+        source: A weight, a model, or a Run or its path.
+        layer: The name of the weight to prune. By default, the largest.
+        patterns: The names of the patterns to try.
+        sparsity: The share to remove, for the patterns that take one.
+        tokens: The rows of the input on which the CPU kernel's forward product, with its packing,
+            is timed against dense torch.
+
+    Example:
+        >>> view = wb.playground(torch.randn(64, 64), patterns=["2:4", "1:4"], tokens=64)
+        >>> view.table["sparsity"].to_dict()
+        {'2:4': 0.5, '1:4': 0.75}
     """
     require_int("tokens", tokens)
     require_number("sparsity", sparsity, 0, 1)

@@ -43,10 +43,23 @@ def sensitivity(
     layers: Globs = None,
     exclude: Globs = None,
 ) -> "Sensitivity":
-    """Prunes one layer at a time by magnitude, and measures `loss_fn(model, batch)` on `batches`.
+    """Prunes each layer alone by magnitude, and shows in a notebook how much the loss rises.
 
-    A Run, or its path, brings its own validation batches and loss. `pattern` may be a list, such as
-    ["3:4", "2:4", "1:4"]; `sparsities` are for a pattern that takes one. The model is not changed.
+    Args:
+        source: A model, which is left unchanged; or a Run or its path.
+        batches, loss_fn: The data, and `loss_fn(model, batch)`. A run brings its own.
+        pattern: A pattern's name, or a list such as ["3:4", "2:4", "1:4"].
+        sparsities: The shares to remove, for a pattern that takes one.
+        layers, exclude: Globs of the layers to try, and of those to leave out.
+
+    Returns:
+        A widget. Its `settings(tolerance)` gives a `layers=` for `wb.sparsify` or `wb.train`.
+
+    Example:
+        >>> model, batches = nn.Linear(8, 8), [torch.randn(4, 8)]
+        >>> view = wb.sensitivity(model, batches, lambda model, x: model(x).square().mean())
+        >>> view.settings(tolerance=1.0)
+        {'weight': {'pattern': 'unstructured', 'sparsity': 0.95}}
     """
     if isinstance(source, str | os.PathLike):
         source, own_batches, own_loss = _of_run(load_run(source))

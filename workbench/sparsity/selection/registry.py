@@ -35,13 +35,19 @@ _lock = threading.Lock()
 def add_supported_layer(
     layer: str | type[nn.Module] | nn.Module, pruning_func: PruningFunc | None = None
 ) -> None:
-    """Has `wb.sparsify` prune the weights of this class of layer, and of its subclasses.
+    """Has `wb.sparsify` prune the weights of a class of layer, and of its subclasses.
 
-    `layer` is the class, an instance of it, or its name in CamelCase or snake_case. Each of its own
-    parameters of two or more dimensions is taken as (outputs, reduction, *kernel).
+    Args:
+        layer: The class, an instance of it, or its name in CamelCase or snake_case. Each of its own
+            parameters of two or more dimensions is taken as (outputs, reduction, *kernel).
+        pruning_func: `function(weight, m, n, algorithm, param_name)`, in place of the usual
+            pruning. It gets a CPU copy of the weight as an (outputs, reduction) matrix, and returns
+            `(pruned, mask)`.
 
-    `pruning_func(weight, m, n, algorithm, param_name)` replaces the default pruning. It gets a CPU
-    copy of the weight as an (outputs, reduction) matrix, and returns `(pruned, mask)`.
+    Example:
+        >>> wb.add_supported_layer(nn.Bilinear)
+        >>> wb.sparsify(nn.Bilinear(8, 8, 4)).report()["weight"].sparsity
+        0.5
     """
     kind: Any = type(layer) if isinstance(layer, nn.Module) else layer
     if isinstance(kind, str):
