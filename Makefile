@@ -8,7 +8,7 @@ READY := $(VENV)/.workbench-installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 KERNEL_SOURCES := $(wildcard kernels/*/*.* tests/*/*.cpp tests/*/*.cu tests/*/*.h)
 
-.PHONY: run setup lab test lint format bench kernel-check install-check process-check accuracy-check manual-check notebook-check cuda-check gpu-wheels gpu-check gpu-rehearsal
+.PHONY: run setup lab test lint format reference released-api bench kernel-check install-check process-check accuracy-check manual-check notebook-check cuda-check gpu-wheels gpu-check gpu-rehearsal
 
 run: $(READY)
 	$(BIN)/python -m workbench.run +exp=quickstart $(ARGS)
@@ -38,6 +38,17 @@ format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(KERNEL_SOURCES)
+
+# docs/reference.md, from the docstrings.
+reference: $(READY)
+	$(BIN)/python -m tests.project.reference
+
+# After a release: the names and signatures that `make test` holds later commits to.
+released-api: $(READY)
+	$(if $(RELEASE),,$(error name the release's commit: make released-api RELEASE=COMMIT))
+	tree=$$(mktemp -d) && trap 'rm -r "$$tree"' EXIT \
+	  && git archive $(RELEASE) workbench docs | tar --extract --directory "$$tree" \
+	  && $(BIN)/python -m tests.project.surface "$$tree" $(RELEASE)
 
 bench: $(READY)
 	$(BIN)/python -m workbench.bench $(ARGS)

@@ -23,8 +23,8 @@ def make_mask(
     """Chooses a mask that obeys a pattern and keeps the highest scores.
 
     Args:
-        scores: Of shape (reduction,), (outputs, reduction), or (outputs, reduction, *kernel) as in
-            a convolution. To prune by magnitude, pass `weight.abs()`.
+        scores: Of shape `(reduction,)`, `(outputs, reduction)`, or `(outputs, reduction, *kernel)`
+            as in a convolution. To prune by magnitude, pass `weight.abs()`.
         pattern: A name such as "2:4t", an object from `wb.patterns`, or a function.
         sparsity: The share to remove, for a pattern that takes one.
         algorithm: "greedy" (the default) or "best", for a transposable pattern.

@@ -39,7 +39,7 @@ def add_supported_layer(
 
     Args:
         layer: The class, an instance of it, or its name in CamelCase or snake_case. Each of its own
-            parameters of two or more dimensions is taken as (outputs, reduction, *kernel).
+            parameters of two or more dimensions is taken as `(outputs, reduction, *kernel)`.
         pruning_func: `function(weight, m, n, algorithm, param_name)`, in place of the usual
             pruning. It gets a CPU copy of the weight as an (outputs, reduction) matrix, and returns
             `(pruned, mask)`.
