@@ -8,6 +8,7 @@ import yaml
 
 import workbench as wb
 from tests.processes import CHECKOUT, TINY, python
+from workbench.sparsity import schedules
 from workbench.sparsity.methods import BY_NAME
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -40,17 +41,31 @@ def test_the_example_experiment():
     assert (config["pattern"], config["schedule"]["warmup"]) == ("2:4", 0.5)
 
 
-def test_every_config_key_is_documented():
+def test_the_tables_of_keys_have_every_key_and_its_true_default():
     config = yaml.safe_load((CHECKOUT / "conf/config.yaml").read_text())
     del config["defaults"]
-    keys = [
-        name
-        for key, value in config.items()
-        for name in ([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
-    ]
-    keys += [path.stem for path in CHECKOUT.glob("conf/*/*.yaml")]
-    page = "".join(path.read_text() for path in CHECKOUT.glob("docs/*.md"))
-    assert not [key for key in keys if f"`{key}`" not in page]
+    page = (CHECKOUT / "docs/configuration.md").read_text()
+    section = page.partition("\n## Keys\n")[2].partition("\n## ")[0]
+    documented = {}
+    for key, default in re.findall(r"^\| `(.*?)` \| `(.*?)` \|", section, re.MULTILINE):
+        group, _, inner = key.rpartition(".")
+        (documented.setdefault(group, {}) if group else documented)[inner] = yaml.safe_load(default)
+    assert documented == config
+
+
+def test_every_choice_of_a_group_is_on_its_page():
+    pages = {"model": "data", "data": "data", "method": "methods", "schedule": "schedules"}
+    for path in CHECKOUT.glob("conf/*/*.yaml"):
+        page = CHECKOUT / f"docs/{pages.get(path.parent.name, 'configuration')}.md"
+        rows = [line for line in page.read_text().splitlines() if line.startswith("|")]
+        assert any(f"`{path.stem}`" in "".join(row.split("|")[1:3]) for row in rows), path
+
+
+def test_the_table_of_schedules_has_the_true_defaults():
+    page = (CHECKOUT / "docs/schedules.md").read_text()
+    rows = dict(re.findall(r"^\| `(\w+)` \| `(\w+\(.*?\))` \|", page, re.MULTILINE))
+    documented = {name: eval(call, dict(vars(wb.schedules))) for name, call in rows.items()}
+    assert documented == {name: make() for name, make in schedules.BY_NAME.items()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
