@@ -7,14 +7,15 @@ import torch
 
 import workbench as wb
 from tests.cuda.host_graphs import HostGraphs
-from tests.cuda.test_learner import counting
+from tests.cuda.test_learner import clipped, counting
 from tests.processes import TINY
 from workbench.models import GPT, MLP
 from workbench.native import gpu
-from workbench.training.learner import Learner, Switches
 from workbench.training.runtime.cuda_graphs import CUDA_GRAPHS
 from workbench.training.runtime.hardware import GpuHardware, Hardware
+from workbench.training.runtime.ranks import Ranks
 from workbench.training.tasks import Classification, NextToken
+from workbench.training.trainer import Trainer
 
 STEPS = 8
 RECIPES = {
@@ -41,23 +42,22 @@ def mlp_on(site, compile, recipe, accumulate=1, precision="bf16"):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     options = {"exclude": "head", "backend": site.backend, "total_steps": 2 * STEPS}
     sparsifier = wb.sparsify(model, optimizer, **recipe, **options)
-    hardware, switches = GpuHardware(site.gpu, precision), Switches(accumulate, compile=compile)
-    return Learner(model, optimizer, Classification(), 1.0, hardware, switches), sparsifier
+    hardware, settings = GpuHardware(site.gpu, precision), clipped(accumulate, compile=compile)
+    return Trainer(model, optimizer, Classification(), hardware, settings), sparsifier
 
 
-def points(learner, steps=STEPS):
+def points(trainer, steps=STEPS):
     """Each batch is another, so that a replay on stale inputs would show."""
     inputs = torch.randn(steps, 32, 64, generator=torch.Generator().manual_seed(1))
-    return learner.hardware.feed((own, own[:, :4].argmax(1)) for own in inputs)
+    return trainer.hardware.feed((own, own[:, :4].argmax(1)) for own in inputs)
 
 
-def steps_of(learner, batches):
+def steps_of(trainer, batches):
     """Each step's loss and gradient, which are read only at the end, as the trainer's are."""
     losses, gradients = [], []
     for batch in batches:
-        losses.append(learner.backward(batch)[0])
-        gradients.append([own.grad for own in learner.model.parameters()])
-        learner.update()
+        losses.append(trainer.train_step(batch)["loss"])
+        gradients.append([own.grad for own in trainer.model.parameters()])
     return torch.stack(losses), [torch.cat([g.flatten() for g in own]) for own in gradients]
 
 
@@ -100,11 +100,11 @@ def test_a_gpt_learns_in_graphs(site, graphs, compiler, recomputes):
         model = GPT(16, context=8, width=128, depth=2).to(site.gpu.device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.002, fused=True)
         wb.sparsify(model, optimizer, "sr_ste", "2:4t", exclude="head", backend=site.backend)
-        switches = Switches(activation_checkpointing=recomputes, compile=compile)
-        learner = Learner(model, optimizer, NextToken(), 1, GpuHardware(site.gpu, "bf16"), switches)
-        losses.append(steps_of(learner, counting(learner, STEPS))[0].tolist())
+        settings = clipped(activation_checkpointing=recomputes, compile=compile)
+        trainer = Trainer(model, optimizer, NextToken(), GpuHardware(site.gpu, "bf16"), settings)
+        losses.append(steps_of(trainer, counting(trainer, STEPS))[0].tolist())
     assert losses[1] == pytest.approx(losses[0], rel=0.1) and losses[1][-1] < losses[1][0] / 2
-    assert learner.graphs.replayed == STEPS - 3
+    assert trainer.graphs.replayed == STEPS - 3
 
 
 @pytest.mark.gpu
@@ -143,16 +143,16 @@ def on_the_host(pretend, monkeypatch):
 def test_each_pass_packs_for_itself_and_keeps_nothing(on_the_host, monkeypatch, recipe):
     """A replay runs no Python, so it could neither fill a cache nor notice that one is stale."""
     site, graphs = on_the_host
-    learner, _ = mlp_on(site, CUDA_GRAPHS, RECIPES[recipe], accumulate=2)
-    first, second = points(learner, 2)
+    trainer, _ = mlp_on(site, CUDA_GRAPHS, RECIPES[recipe], accumulate=2)
+    first, second = points(trainer, 2)
     graphs.leaks = []
-    learner.step(first)
+    trainer.train_step(first)
     assert graphs.leaks == []
     graphs.leaks, packs, compress = None, [], torch._cslt_compress
     monkeypatch.setattr(
-        torch, "_cslt_compress", lambda own: packs.append(learner.graphs.passes) or compress(own)
+        torch, "_cslt_compress", lambda own: packs.append(trainer.graphs.passes) or compress(own)
     )
-    learner.step(second)
+    trainer.train_step(second)
     assert packs.count(3) == packs.count(4) > 0
 
 
@@ -160,40 +160,40 @@ def test_each_pass_packs_for_itself_and_keeps_nothing(on_the_host, monkeypatch, 
 def test_block_products_keep_nothing_either(on_the_host):
     site, graphs = on_the_host
     site.backend, graphs.leaks = "triton", []
-    learner, sparsifier = mlp_on(site, CUDA_GRAPHS, BLOCKS, precision="fp16")
-    steps_of(learner, points(learner, 3))
+    trainer, sparsifier = mlp_on(site, CUDA_GRAPHS, BLOCKS, precision="fp16")
+    steps_of(trainer, points(trainer, 3))
     assert graphs.leaks == [] and "triton" in {own.backend for own in sparsifier.report().values()}
 
 
 @SLOW
 def test_a_backward_rule_keeps_its_addresses(on_the_host):
     both = {"method": wb.methods.BiMask(candidates=2, mvue=True), "pattern": "2:4"}
-    learner, sparsifier = mlp_on(on_the_host[0], CUDA_GRAPHS, both)
+    trainer, sparsifier = mlp_on(on_the_host[0], CUDA_GRAPHS, both)
     (_, layer), seen = sparsifier._layers.values(), []
-    for batch in points(learner, 4):
-        learner.backward(batch)
-        seen.append((layer.backward.mask, layer.backward.seed))
-        learner.update()
+    trainer.model.head.weight.register_post_accumulate_grad_hook(
+        lambda _: seen.append((layer.backward.mask, layer.backward.seed))
+    )
+    steps_of(trainer, points(trainer, 4))
     assert len({(mask.data_ptr(), seed.data_ptr()) for mask, seed in seen[1:]}) == 1
 
 
 def test_it_warns_once_if_torch_replays_nothing(pretend, monkeypatch):
     site = SimpleNamespace(gpu=pretend("sm_100", compiler=False), backend="cusparselt")
     monkeypatch.setattr(torch, "compile", lambda module, **options: module)
-    learner, _ = mlp_on(site, "cudagraphs", {"method": "dense"})
+    trainer, _ = mlp_on(site, "cudagraphs", {"method": "dense"})
     with pytest.warns(wb.WorkbenchWarning, match="replayed none in 20 passes") as caught:
-        steps_of(learner, points(learner, 45))
+        steps_of(trainer, points(trainer, 45))
     ours = [own for own in caught if own.category is wb.WorkbenchWarning]
-    assert len(ours) == 1 and learner.graphs.replayed == 0
+    assert len(ours) == 1 and trainer.graphs.replayed == 0
 
 
 def test_what_cannot_be_recorded_is_refused(pretend):
     model, cpu = MLP(8, 2), Hardware(torch.device("cpu"), "fp32")
-    parts = model, torch.optim.SGD(model.parameters()), Classification(), None
-    assert Learner(*parts, cpu, Switches(compile="cudagraphs")).graphs is None
+    parts = model, torch.optim.SGD(model.parameters()), Classification()
+    assert Trainer(*parts, cpu, clipped(compile="cudagraphs")).graphs is None
     with pytest.raises(wb.InputError, match="has no GPU. Use trainer.compile=true"):
-        Learner(*parts, cpu, Switches(compile=CUDA_GRAPHS))
+        Trainer(*parts, cpu, clipped(compile=CUDA_GRAPHS))
     with pytest.raises(wb.InputError, match="for one process, not 2"):
-        Learner(
-            *parts, GpuHardware(pretend("sm_80"), "bf16"), Switches(compile=CUDA_GRAPHS, ranks=2)
+        Trainer(
+            *parts, GpuHardware(pretend("sm_80"), "bf16"), clipped(compile=CUDA_GRAPHS), Ranks(0, 2)
         )

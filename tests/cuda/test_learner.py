@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import workbench as wb
 from workbench import backends
 from workbench.models import GPT
-from workbench.training.learner import Learner, Switches
+from workbench.training.config.trainer_settings import TrainerSettings
 from workbench.training.runtime.hardware import GpuHardware
 from workbench.training.tasks import NextToken
+from workbench.training.trainer import Trainer
 
 
 class NoReading(TorchDispatchMode):
@@ -47,7 +48,11 @@ def no_waiting(site, monkeypatch):
         yield
 
 
-def learner_on(site, precision, method="sr_ste", backend=None, accumulate=1):
+def clipped(accumulate=1, **keys):
+    return TrainerSettings(steps=0, batch_size=32, accumulate=accumulate, clip_norm=1.0, **keys)
+
+
+def trainer_on(site, precision, method="sr_ste", backend=None, accumulate=1):
     torch.manual_seed(0)
     model = GPT(16, context=8, width=32, depth=1).to(site.gpu.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
@@ -55,24 +60,23 @@ def learner_on(site, precision, method="sr_ste", backend=None, accumulate=1):
         model, optimizer, method, "2:4t", exclude="head", backend=backend or site.backend
     )
     sparsifier._count_skipped_steps()
-    hardware, switches = GpuHardware(site.gpu, precision), Switches(accumulate)
-    return Learner(model, optimizer, NextToken(), 1.0, hardware, switches), sparsifier
+    hardware = GpuHardware(site.gpu, precision)
+    return Trainer(model, optimizer, NextToken(), hardware, clipped(accumulate)), sparsifier
 
 
-def counting(learner, steps):
+def counting(trainer, steps):
     text = (torch.arange(9) + torch.arange(16)[:, None]) % 16
-    return learner.hardware.feed([(text[:, :-1], text[:, 1:])] * steps)
+    return trainer.hardware.feed([(text[:, :-1], text[:, 1:])] * steps)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_it_learns_as_the_masked_back_end_does(site, precision):
     losses = {}
     for backend in (site.backend, "masked"):
-        learner, _ = learner_on(site, precision, backend=backend)
+        trainer, _ = trainer_on(site, precision, backend=backend)
         losses[backend] = []
-        for batch in counting(learner, 15):
-            losses[backend].append(float(learner.backward(batch)[0]))
-            learner.update()
+        for batch in counting(trainer, 15):
+            losses[backend].append(float(trainer.train_step(batch)["loss"]))
     assert losses[site.backend] == pytest.approx(losses["masked"], rel=0.05)
     assert losses[site.backend][-1] < losses[site.backend][0] / 3
     assert len(site.products) == 15 * 4 * 2
@@ -81,15 +85,15 @@ def test_it_learns_as_the_masked_back_end_does(site, precision):
 @pytest.mark.parametrize("method", ["magnitude", "sr_ste"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_only_the_first_step_waits(site, monkeypatch, precision, method):
-    learner, _ = learner_on(site, precision, method)
-    batches = counting(learner, 4)
+    trainer, _ = trainer_on(site, precision, method)
+    batches = counting(trainer, 4)
     with pytest.raises(RuntimeError, match="synchronizing"), no_waiting(site, monkeypatch):
-        learner.step(next(batches))
-    learner.step(next(batches))
+        trainer.train_step(next(batches))
+    trainer.train_step(next(batches))
     before = len(site.products)
     with no_waiting(site, monkeypatch):
         for batch in batches:
-            learner.step(batch)
+            trainer.train_step(batch)
     assert len(site.products) - before == 2 * 4 * 2
 
 
@@ -101,20 +105,20 @@ def test_the_passes_of_a_step_share_each_packed_weight(site, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *given: packs.append(1) or real(*given))
     counts = []
     for accumulate in (1, 4):
-        learner, _ = learner_on(site, "bf16", accumulate=accumulate)
-        for batch in counting(learner, 2):
+        trainer, _ = trainer_on(site, "bf16", accumulate=accumulate)
+        for batch in counting(trainer, 2):
             packs.clear()
-            learner.step(batch)
+            trainer.train_step(batch)
         counts.append(len(packs))
     assert counts[0] == counts[1] > 0
 
 
 def test_a_step_that_overflows_changes_no_weight_and_no_mask(site):
-    learner, sparsifier = learner_on(site, "fp16")
-    first, second = counting(learner, 2)
-    learner.step(first)
+    trainer, sparsifier = trainer_on(site, "fp16")
+    first, second = counting(trainer, 2)
+    trainer.train_step(first)
     before = sparsifier.latent(), sparsifier.masks()
-    learner.scaler.update(2.0**60)
-    learner.step(second)
+    trainer.scaler.update(2.0**60)
+    trainer.train_step(second)
     torch.testing.assert_close((sparsifier.latent(), sparsifier.masks()), before, rtol=0, atol=0)
-    assert learner.scaler.get_scale() == 2.0**59
+    assert trainer.scaler.get_scale() == 2.0**59

@@ -11,7 +11,7 @@ import workbench as wb
 from tests.processes import TINY
 from workbench.models import GPT
 from workbench.tracking import history
-from workbench.tracking.directory import claimed
+from workbench.tracking.directory import claim
 from workbench.tracking.snapshots import read_snapshot, write_snapshot
 
 METRICS = """train/loss train/accuracy train/lr eval/loss eval/accuracy eval/perplexity test/loss
@@ -61,14 +61,9 @@ def test_a_run_never_overwrites_anything():
     assert contents(".") == before
 
 
-def claim(name):
-    with claimed(None, name) as path:
-        return path
-
-
 def test_runs_that_start_together_get_a_directory_each():
     with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(claim, ["same"] * 32))) == 32
+        assert len(set(pool.map(claim, [None] * 32, ["same"] * 32))) == 32
 
 
 def test_a_snapshot_is_one_bit_a_weight():

@@ -17,7 +17,9 @@ import workbench as wb
 from workbench.sparsity.methods import BY_NAME
 from workbench.training.config.compose import compose_job, parse_request
 from workbench.training.config.describe import describe
-from workbench.training.launch import launch
+from workbench.training.config.settings import read_settings
+from workbench.training.config.user_objects import UserObjects
+from workbench.training.launch import launch as launch_settings
 
 
 class Net(nn.Module):
@@ -79,6 +81,10 @@ def config(method="sr_ste", **changes):
         *groups, last = key.split("__")
         functools.reduce(dict.__getitem__, groups, own)[last] = value
     return own
+
+
+def launch(config, model=None, **objects):
+    return launch_settings(read_settings(config), UserObjects(model, **objects))
 
 
 def train(method="sr_ste", callbacks=None, **changes):

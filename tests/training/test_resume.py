@@ -12,10 +12,9 @@ import torch
 import workbench as wb
 from tests.processes import TINY
 from tests.training import small
-from tests.training.small import assert_same_bits, cut_back, resume, signal_at, train
+from tests.training.small import assert_same_bits, cut_back, launch, resume, signal_at, train
 from workbench.sparsity.methods import BY_NAME
 from workbench.training.config.compose import compose_job, parse_request
-from workbench.training.launch import launch
 
 STORED = Path(__file__).with_name("stored")
 CASES = {name: {"method": name} for name in BY_NAME} | {

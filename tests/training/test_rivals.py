@@ -28,9 +28,9 @@ def dense_takes(monkeypatch):
         def interleave(_, works, *__):
             for work in works:
                 work()
-            learner = works[0].func.__self__
-            moved = "forward" in vars(learner.model.head)
-            fp32 = learner.hardware.precision == "fp32"
+            trainer = works[0].func.__self__
+            moved = "forward" in vars(trainer.model.head)
+            fp32 = trainer.hardware.precision == "fp32"
             return [[on_onednn if moved else mkl if fp32 else bf16], [1.0]]
 
         monkeypatch.setattr(Hardware, "interleave", interleave)

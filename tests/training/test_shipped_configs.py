@@ -10,6 +10,7 @@ from tests.data.test_cifar10 import write as write_cifar
 from tests.models.timm_stand_in import stand_in
 from tests.processes import CHECKOUT, TINY
 from workbench.training.config.compose import compose_job, parse_request
+from workbench.training.config.settings import read_settings
 from workbench.training.launch import check
 
 SHIPPED = sorted(path.relative_to(CHECKOUT / "conf") for path in CHECKOUT.glob("conf/*/*.yaml"))
@@ -61,7 +62,7 @@ def test_every_shipped_config_builds(path, monkeypatch):
         monkeypatch.setitem(sys.modules, "timm", stand_in())
     words = [f"{'+' * (path.parent.name == 'exp')}{path.parent}={path.stem}", *setting_for(path)]
     config = compose_job(parse_request([]), words)
-    check(config)
+    check(read_settings(config))
     assert config == compose_job(parse_request([]), words)
     assert not Path("runs").exists()
 

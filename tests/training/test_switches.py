@@ -8,8 +8,7 @@ from torch import nn
 
 import workbench as wb
 from tests.training import small
-from tests.training.small import Net, Points, assert_same_bits, train, weights
-from workbench.training.launch import launch
+from tests.training.small import Net, Points, assert_same_bits, launch, train, weights
 
 SGD = {"_target_": "torch.optim.SGD", "lr": 0.2, "momentum": 0.9}
 METHODS = {

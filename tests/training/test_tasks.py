@@ -11,8 +11,16 @@ from torch.utils.data import TensorDataset
 import workbench as wb
 from tests.processes import TINY
 from tests.training import small
-from tests.training.small import Net, Points, assert_same_bits, cut_back, resume, train, weights
-from workbench.training.launch import launch
+from tests.training.small import (
+    Net,
+    Points,
+    assert_same_bits,
+    cut_back,
+    launch,
+    resume,
+    train,
+    weights,
+)
 
 EXACTLY = {"atol": 0, "rtol": 0}
 

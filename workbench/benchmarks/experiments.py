@@ -8,9 +8,9 @@ from workbench import _paths
 from workbench._errors import InputError
 from workbench.benchmarks.case import Case, Unmeasured, repeated
 from workbench.benchmarks.stand_ins import stand_ins
-from workbench.training.config.compose import compose_job, parse_request
+from workbench.training.config.compose import parse_request
 from workbench.training.config.user_objects import UserObjects
-from workbench.training.launch import prepared
+from workbench.training.launch import prepared, resolve
 from workbench.training.metrics.dense_comparison import dense_step, limit_of, own_step, rivals_of
 
 # Of one timing, since a small model's step is too short to time alone. A GPU's are repeated.
@@ -27,27 +27,28 @@ def against_dense(
     """
     request = parse_request(words)
     fixed = f"trainer.device={'auto' if on_gpu else 'cpu'}", "trainer.eval_before=false"
-    config = compose_job(request, [*request.overrides, *smaller, *fixed, "wandb.mode=disabled"])
-    given = stand_ins(config) if on_gpu else UserObjects()
+    settings = resolve(request, [*request.overrides, *smaller, *fixed, "wandb.mode=disabled"])
+    user_objects = stand_ins(settings) if on_gpu else UserObjects()
     name = f"step of {' '.join(request.overrides)}"
-    name += f", with random {' and '.join(given.names())}" * bool(given.names())
-    with prepared(config, given) as experiment:
-        ours, hardware = own_step(experiment), experiment.hardware
+    if random := user_objects.names():
+        name += f", with random {' and '.join(random)}"
+    with prepared(settings, user_objects) as trainer:
+        ours, hardware = own_step(trainer), trainer.hardware
         # The first step brings the masks to their target, and the second chooses the back ends.
         repeated(ours, 2)()
         began = hardware.mark()
         ours()
         once = hardware.seconds(began, hardware.mark())
         count = math.ceil((_GPU_SECONDS if on_gpu else _SECONDS) / once)
-        interval = experiment.sparsifier._context.timeline.refresh_every
+        interval = trainer.sparsifier._context.timeline.refresh_every
         if interval <= _LONGEST_INTERVAL * count:
             count = math.ceil(count / interval) * interval
-        steps = {rival: dense_step(experiment, rival) for rival in rivals_of(experiment)}
+        steps = {rival: dense_step(trainer, rival) for rival in rivals_of(trainer)}
         rivals = {rival: repeated(step, count) for rival, step in steps.items() if step}
-        stock, size = next(iter(rivals)), experiment.settings.trainer.batch_size
+        stock, size = next(iter(rivals)), settings.trainer.batch_size
         dense = rivals.pop(stock)
         case = Case(name, "against method=dense", size, dense, repeated(ours, count), None, count)
-        yield replace(case, stock=stock, rivals=rivals, limit=limit_of(experiment))
+        yield replace(case, stock=stock, rivals=rivals, limit=limit_of(trainer))
 
 
 def shipped_against_dense(

@@ -10,8 +10,8 @@ from workbench._timing import interleave
 from workbench.sparsity.engine.timeline import to_steps
 from workbench.tracking.directory import RunDirectory
 from workbench.tracking.wandb_mirror import WandbMirror
-from workbench.training.config.compose import compose_job, parse_request
-from workbench.training.launch import prepared
+from workbench.training.config.compose import parse_request
+from workbench.training.launch import prepared, resolve
 
 RUNS = (
     "+exp=quickstart",
@@ -26,12 +26,12 @@ def logging_row(run: str, rounds: int, overrides: Sequence[str] = ()) -> dict[st
     """`share` is what a row with statistics costs beyond one without, over the steps between
     rows."""
     words = [*run.split(), "trainer.device=cpu", "wandb.mode=offline", *overrides]
-    config = compose_job(parse_request([]), words)
-    with prepared(config) as experiment, tempfile.TemporaryDirectory() as folder:
-        settings, sparsifier = experiment.settings, experiment.sparsifier
+    settings = resolve(parse_request([]), words)
+    with prepared(settings) as trainer, tempfile.TemporaryDirectory() as folder:
+        config, sparsifier = settings.as_dict(), trainer.sparsifier
         directory = RunDirectory(Path(folder), config, {})
         mirror = WandbMirror(settings.wandb, Path(folder), config)
-        batch, rows = next(experiment.training_batches()), iter(range(2**31))
+        batch, rows = next(trainer.recipe.training_batches()), iter(range(2**31))
 
         def log(statistics: dict[str, float]) -> None:
             number = next(rows)
@@ -48,7 +48,7 @@ def logging_row(run: str, rounds: int, overrides: Sequence[str] = ()) -> dict[st
             log({})
 
         def step() -> None:
-            experiment.learner.step(batch)
+            trainer.train_step(batch)
 
         try:
             times = interleave([step, with_statistics, step, bare], rounds)

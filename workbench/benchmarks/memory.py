@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from workbench.benchmarks.case import Sizes
-from workbench.benchmarks.steps import gpt_batch, gpt_learner
+from workbench.benchmarks.steps import gpt_batch, gpt_trainer
 
 _STEPS = 4
 
@@ -33,11 +33,11 @@ def _set_threads(count: int) -> None:
 def _measure(sizes: Sizes, backend: str | None) -> float:
     tiny = Sizes(tokens=8, width=32, depth=1, context=8)
     # This loads the libraries, which are not counted.
-    gpt_learner(tiny, backend, sizes.hardware).step(gpt_batch(tiny))
+    gpt_trainer(tiny, backend, sizes.hardware).train_step(gpt_batch(tiny))
     before = peak_bytes()
-    learner, batch = gpt_learner(sizes, backend, sizes.hardware), gpt_batch(sizes)
+    trainer, batch = gpt_trainer(sizes, backend, sizes.hardware), gpt_batch(sizes)
     for _ in range(_STEPS):
-        learner.step(batch)
+        trainer.train_step(batch)
     return (peak_bytes() - before) / 1e6
 
 

@@ -9,18 +9,19 @@ import torch
 from workbench.data._images import Images
 from workbench.data._mnist import CLASSES, VALIDATION_SHARE
 from workbench.data._windows import Windows
+from workbench.training.config.settings import Settings
 from workbench.training.config.user_objects import UserObjects
 
 _GPT2 = "openai-community/gpt2"
 _IMAGES, _SIDE, _TOKENS = 4096, 28, 65_536
 
 
-def stand_ins(config: Mapping[str, Any]) -> UserObjects:
-    data = config["data"]
+def stand_ins(settings: Settings) -> UserObjects:
+    data = settings.data
     if data["_target_"] == "workbench.data.FashionMNIST":
         return UserObjects(data=_fashion())
-    if config["model"].get("name") == _GPT2:
-        model = _gpt2(config["model"])
+    if settings.model.get("name") == _GPT2:
+        model = _gpt2(settings.model)
         known = len(model.get_input_embeddings().weight)
         text = np.random.default_rng(0).integers(known, size=_TOKENS)
         splits = dict.fromkeys(("train", "eval", "test"), text)

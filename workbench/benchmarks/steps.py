@@ -12,33 +12,35 @@ from workbench.benchmarks.dense_rivals import with_rivals
 from workbench.models import GPT, MLP
 from workbench.sparsity.schedules import Constant
 from workbench.sparsity.sparsify import sparsify
-from workbench.training.learner import Learner, Switches
+from workbench.training.config.trainer_settings import TrainerSettings
 from workbench.training.metrics.rivals import speed_limit
 from workbench.training.runtime.cuda_graphs import CUDA_GRAPHS
 from workbench.training.runtime.hardware import Hardware
 from workbench.training.tasks import Classification, NextToken, Task
+from workbench.training.trainer import Trainer
 
 
-def gpt_learner(
+def gpt_trainer(
     sizes: Sizes,
     backend: str | None,
     hardware: Hardware = CPU,
     method: str = "sr_ste",
     graphs: bool = False,
-) -> Learner:
+) -> Trainer:
     """A GPT under 2:4t on `backend`, or with None a dense one that we never touch."""
     torch.manual_seed(0)
     model = GPT(256, sizes.context, sizes.width, sizes.depth, heads=max(1, sizes.width // 64))
     model.to(hardware.device)
-    learner = _learner(model, NextToken(), hardware, graphs)
+    trainer = _trainer(model, NextToken(), hardware, graphs)
     if backend:
-        sparsify(model, learner.optimizer, method, "2:4t", exclude="head", backend=backend)
-    return learner
+        sparsify(model, trainer.optimizer, method, "2:4t", exclude="head", backend=backend)
+    return trainer
 
 
-def _learner(model: nn.Module, task: Task, hardware: Hardware, graphs: bool = False) -> Learner:
+def _trainer(model: nn.Module, task: Task, hardware: Hardware, graphs: bool = False) -> Trainer:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    return Learner(model, optimizer, task, None, hardware, Switches(compile=graphs and CUDA_GRAPHS))
+    settings = TrainerSettings(steps=0, batch_size=1, compile=graphs and CUDA_GRAPHS)
+    return Trainer(model, optimizer, task, hardware, settings)
 
 
 def gpt_batch(sizes: Sizes) -> tuple[Tensor, Tensor]:
@@ -54,11 +56,11 @@ def step_case(
     sizes: Sizes, backend: str, hardware: Hardware, method: str = "sr_ste", graphs: bool = False
 ) -> Case:
     """With `graphs`, both sides are compiled, and replay their passes as CUDA graphs."""
-    timed = [gpt_learner(sizes, own, hardware, method, graphs) for own in (None, backend)]
+    timed = [gpt_trainer(sizes, own, hardware, method, graphs) for own in (None, backend)]
     work = f"training step, 2:4t with {'SR-STE' if method == 'sr_ste' else 'a fixed mask'}"
     work += ", in CUDA graphs" * graphs
-    learners = [*timed, gpt_learner(sizes, "masked", hardware, method)]
-    case = _steps(work, gpt_name(sizes), learners, next(hardware.feed([gpt_batch(sizes)])))
+    trainers = [*timed, gpt_trainer(sizes, "masked", hardware, method)]
+    case = _steps(work, gpt_name(sizes), trainers, next(hardware.feed([gpt_batch(sizes)])))
     return replace(case, limit=speed_limit(0.5, whole_gradient=method == "sr_ste"))
 
 
@@ -66,9 +68,9 @@ def rigl_case(sizes: Sizes) -> Case:
     """One whole interval is timed, with its update."""
     width, count = 2 * sizes.width, sizes.tokens // 2
 
-    def learner(backend: str | None) -> Learner:
+    def trainer(backend: str | None) -> Trainer:
         torch.manual_seed(0)
-        own = _learner(MLP(width, 10, hidden=[width] * 3), Classification(), sizes.hardware)
+        own = _trainer(MLP(width, 10, hidden=[width] * 3), Classification(), sizes.hardware)
         if backend:
             schedule = Constant(refresh_every=sizes.update_every)
             mask = "unstructured", 0.9, schedule
@@ -76,28 +78,29 @@ def rigl_case(sizes: Sizes) -> Case:
         return own
 
     batch = torch.randn(count, width), torch.randint(10, (count,))
-    learners = [learner(backend) for backend in (None, "cpu", "masked")]
-    case = _steps("training step, RigL at 90%", f"MLP 3 x {width}", learners, batch)
+    trainers = [trainer(backend) for backend in (None, "cpu", "masked")]
+    case = _steps("training step, RigL at 90%", f"MLP 3 x {width}", trainers, batch)
     return replace(case, rounds=sizes.update_every, limit=speed_limit(0.1))
 
 
-def _steps(work: str, shape: str, learners: list[Learner], batch: tuple[Tensor, Tensor]) -> Case:
-    def gradients(learner: Learner) -> list[Tensor]:
-        for _ in range(learner.unsettled_steps + 1):
-            learner.backward(batch)
-        if learner.graphs and not learner.graphs.replayed:
+def _steps(work: str, shape: str, trainers: list[Trainer], batch: tuple[Tensor, Tensor]) -> Case:
+    def gradients(trainer: Trainer) -> list[Tensor]:
+        for _ in range(trainer.unsettled_steps + 1):
+            trainer.optimizer.zero_grad()
+            trainer.forward_backward(batch)
+        if trainer.graphs and not trainer.graphs.replayed:
             raise BackendError(f"{work}: torch captured no graph.")
-        return [p.grad for p in learner.model.parameters() if p.grad is not None]
+        return [p.grad for p in trainer.model.parameters() if p.grad is not None]
 
-    dense, ours, masked = learners
+    dense, ours, masked = trainers
     if dense.graphs:
         gradients(dense)
     error = compare(work, gradients(ours), gradients(masked), ours.hardware.precision == "bf16")
-    steps = [functools.partial(learner.step, batch) for learner in (dense, ours)]
+    steps = [functools.partial(trainer.train_step, batch) for trainer in (dense, ours)]
     case = Case(work, shape, batch[1].numel(), steps[0], steps[1], error)
 
     def step_of(model: nn.Module, precision: str) -> Work:
-        learner = _learner(model, dense.task, Hardware(CPU.device, precision))
-        return functools.partial(learner.step, batch)
+        trainer = _trainer(model, dense.task, Hardware(CPU.device, precision))
+        return functools.partial(trainer.train_step, batch)
 
     return with_rivals(case, ours.hardware, dense.model, step_of)

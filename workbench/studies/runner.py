@@ -10,7 +10,6 @@ from workbench.studies.cases import Case
 from workbench.studies.design import Tuning
 from workbench.tracking.run import Run
 from workbench.training.config.compose import Request
-from workbench.training.config.settings import read_settings
 from workbench.training.launch import resolve
 from workbench.training.sweep.multirun import run_jobs
 
@@ -67,7 +66,7 @@ def _check(cases: Sequence[Case], seed: int, request: Request) -> None:
     """A mistyped key in the last arm must not wait for the first arm's runs."""
     for case in cases:
         with about(str(case)):
-            read_settings(resolve(request, case.overrides(0, seed, lambda arm: arm)))
+            resolve(request, case.overrides(0, seed, lambda arm: arm))
 
 
 def _due(outcome: Outcome, seeds: Sequence[int]) -> list[tuple[int, int]]:

@@ -48,22 +48,18 @@ def _taken(out: str) -> InputError:
     )
 
 
-@contextlib.contextmanager
-def claimed(out: str | None, name: str) -> Iterator[Path]:
-    """A directory that is this run's alone, even if several processes ask at once. It is locked."""
+def claim(out: str | None, name: str) -> Path:
+    """Makes a run's directory. With no `out`, each process that asks gets another."""
     try:
         if out is None:
-            path = next(filter(_try_claim, map(Path.absolute, fresh_paths(name))))
-        else:
-            require_free(out)
-            _try_claim(path := Path(out).expanduser().absolute())
+            return next(filter(_try_claim, map(Path.absolute, fresh_paths(name))))
+        require_free(out)
+        _try_claim(path := Path(out).expanduser().absolute())
+        return path
     except OSError as error:
         raise InputError(
             f"cannot create the run directory ({error}). Choose another `out`."
         ) from None
-    with locked(path):
-        require_free(out or str(path))  # another process may have come and gone meanwhile
-        yield path
 
 
 def fresh_paths(name: str) -> Iterator[Path]:

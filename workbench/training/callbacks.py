@@ -1,6 +1,6 @@
 """The user's own code, called from the loop."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from workbench._build import build
 from workbench._errors import InputError, about, name_of, require_choice
 from workbench.sparsity.sparsifier import Sparsifier
 
@@ -50,23 +49,8 @@ class _FromFunction(Callback):
         self._function(event)
 
 
-def make_callbacks(nodes: Any, given: Any) -> list[Any]:
-    """The config's, and then those given in Python. A function is an `on_step`."""
-    if isinstance(nodes, Mapping) and "_target_" not in nodes:
-        nodes = [node for node in nodes.values() if node is not None]
-    built = []
-    for node in _listed(nodes):
-        if not isinstance(node, Mapping) or "_target_" not in node:
-            raise InputError(f"each of callbacks must have a _target_, and {node!r} has none.")
-        built.append(build("callbacks", node, may_be_function=True))
-    return [_checked(callback) for callback in (*built, *_listed(given))]
-
-
-def _listed(value: Any) -> Sequence[Any]:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
-
-
-def _checked(callback: Any) -> Any:
+def as_callback(callback: Any) -> Any:
+    """A function is an `on_step`."""
     if isinstance(callback, type):
         raise InputError(f"give an instance of the callback {name_of(callback)}, not its class.")
     hooks = [name for name in dir(callback) if name.startswith("on_")]

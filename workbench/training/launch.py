@@ -5,6 +5,7 @@ import errno
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,25 +24,23 @@ from workbench._errors import (
 from workbench.sparsity import methods
 from workbench.tracking import checkpoints, final_weights, history, trust
 from workbench.tracking.checkpoints import Checkpoint
-from workbench.tracking.directory import RunDirectory, claimed, require_free
+from workbench.tracking.directory import RunDirectory, claim, require_free
 from workbench.tracking.lock import locked
 from workbench.tracking.run import DamagedSummary, Run, read_config
-from workbench.tracking.wandb_mirror import WandbMirror, WandbSettings
-from workbench.training import state
 from workbench.training.config import resuming
 from workbench.training.config.compose import Request, compose_job, parse_request
 from workbench.training.config.python_values import with_values
-from workbench.training.config.settings import Settings, TrainerSettings, read_settings
-from workbench.training.config.user_objects import UserObjects
-from workbench.training.experiment import Experiment
-from workbench.training.loop import fit
+from workbench.training.config.settings import Settings, read_settings
+from workbench.training.config.user_objects import NONE_GIVEN, UserObjects
 from workbench.training.metrics.closing_table import closing_table
-from workbench.training.metrics.recorder import Recorder
+from workbench.training.metrics.run_log import RunLog
+from workbench.training.recipe import Recipe
 from workbench.training.runtime import limits, randomness
 from workbench.training.runtime.hardware import Hardware, choose_hardware
 from workbench.training.runtime.ranks import ALONE, Ranks, join
 from workbench.training.runtime.signals import Signals
 from workbench.training.sweep.expansion import expand
+from workbench.training.trainer import Trainer
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -65,84 +64,96 @@ def train(
     """
     for override in overrides:
         require_type("each override", override, str, "a string such as 'seed=1'")
-    given: dict[str, Any] = {"model": model, "method": method, "data": data, "task": task}
-    for group, value in list(given.items()):
+    objects: dict[str, Any] = {"model": model, "method": method, "data": data, "task": task}
+    for group, value in list(objects.items()):
         if isinstance(value, Mapping) or (isinstance(value, str) and group != "method"):
-            keys[group] = given.pop(group)
+            keys[group] = objects.pop(group)
     request = with_values(parse_request(overrides), keys)
     if request.multirun or request.flags:
         flag = "-m" if request.multirun else request.flags[0]
         raise InputError(f"wb.train makes one run, and does not take {flag}.")
-    config = resolve(request, expand(request)[0])
-    return launch(config, **given, callbacks=callbacks)
+    settings = resolve(request, expand(request)[0])
+    return launch(settings, UserObjects(**objects, callbacks=callbacks))
 
 
-def resolve(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
+def resolve(request: Request, overrides: Sequence[str]) -> Settings:
     """One job's config. With `resume=RUN_DIR`, the other overrides apply to that run's own."""
-    return resuming.resumed_config(request, overrides) or compose_job(request, overrides)
+    resumed = resuming.resumed_config(request, overrides)
+    return read_settings(resumed or compose_job(request, overrides))
 
 
 def launch(
-    config: dict[str, Any],
-    model: nn.Module | None = None,
-    method: methods.Spelling | None = None,
-    sweep: str | None = None,
-    *,
-    data: Any = None,
-    task: Any = None,
-    callbacks: Any = None,
+    settings: Settings, user_objects: UserObjects = NONE_GIVEN, sweep: str | None = None
 ) -> Run:
-    given, ranks = UserObjects(model, method, data, task, callbacks), join()
+    ranks, checkpoint = join(), None
     with contextlib.ExitStack() as stack:
         if not ranks.leads:
             stack.enter_context(warnings.catch_warnings(action="ignore", category=WorkbenchWarning))
 
-        def lock(path: Path) -> Path:
-            stack.enter_context(locked(path))
-            return path
-
-        checkpoint = None
-        if (old := _resumed(config)) is not None:
-            config = ranks.from_leader(lambda: resuming.continued(given.recorded(config), old))
-            # A finished run gets no lock, and another process may finish one before we have it.
-            if ranks.from_leader(lambda: _is_done(config, old) or _is_done(config, lock(old))):
-                if ranks.leads:
-                    print(f"{old} has finished. To train on, raise trainer.steps.", flush=True)
+        # A run that goes on is locked before its checkpoint is read. A finished one gets no lock.
+        if (old := _resumed(settings)) is not None:
+            settings = ranks.from_leader(
+                lambda: resuming.continued(user_objects.recorded(settings), old)
+            )
+            if _has_finished(settings, old, ranks):
+                return Run(old)
+            ranks.from_leader(lambda: stack.enter_context(locked(old)))
+            if _has_finished(settings, old, ranks):  # in the process that held the lock
                 return Run(old)
             checkpoint = checkpoints.newest(old)
-        experiment = stack.enter_context(prepared(config, given, ranks, checkpoint))
-        settings, signals = experiment.settings, Signals(ranks)
-        config = given.recorded(config)
+
+        trainer = stack.enter_context(prepared(settings, user_objects, ranks, checkpoint))
+        settings, signals = user_objects.recorded(settings), Signals(ranks)
         stack.enter_context(signals.holding())
-        path = old or ranks.from_leader(
-            lambda: stack.enter_context(claimed(settings.out, settings.name))
-        )
-        config |= {"out": str(path), "resume": None}
-        _say_precision(experiment, checkpoint is not None)
-        command = resuming.resume_command(path, ranks.count, given.names(), config)
-        with _explained(path, command, ranks):
-            mirrored = _train(experiment, path, config, sweep, checkpoint, signals)
+
+        # A new run gets its directory only now that its config has proved good.
+        path = old or ranks.from_leader(lambda: claim(settings.out, settings.name))
+        if old is None:
+            ranks.from_leader(lambda: stack.enter_context(locked(path)))
+            # Another process may have come and gone meanwhile.
+            ranks.from_leader(lambda: require_free(settings.out or str(path)))
+
+        _say_precision(trainer, checkpoint is not None)
+        settings = replace(settings, out=str(path), resume=None)
+        config = settings.as_dict()
+        command = resuming.resume_command(path, ranks.count, user_objects.names(), config)
+        with _explained(path, command, ranks, signals):
+            machine = {**trainer.hardware.describe(), "ranks": ranks.count}
+            log = RunLog(RunDirectory(path, config, machine, ranks.leads), settings, ranks)
+            sizes, folders = dict(trainer.recipe.data.sizes), resuming.code_folders(config)
+            log.directory.summary.update(sizes=sizes, code_folders=folders)
+            with log.open(checkpoint, sweep):
+                if checkpoint:
+                    checkpoint.clear()  # as large as the model, several times over
+                trainer.fit(log, signals)
         if ranks.leads:
-            print(closing_table(Run(path), mirrored), flush=True)
+            print(closing_table(Run(path), log.mirror.describe()), flush=True)
         ranks.wait()
     return Run(path)
 
 
-def _resumed(config: dict[str, Any]) -> Path | None:
-    if (resume := read_settings(config).resume) is None:
+def _resumed(settings: Settings) -> Path | None:
+    if settings.resume is None:
         return None
     with about("resume"):
-        read_config(path := Path(resume).expanduser().absolute())
+        read_config(path := Path(settings.resume).expanduser().absolute())
     return path
 
 
-def _is_done(config: dict[str, Any], path: Path) -> bool:
+def _has_finished(settings: Settings, path: Path, ranks: Ranks) -> bool:
+    done = ranks.from_leader(lambda: _is_done(settings, path))
+    if done and ranks.leads:
+        print(f"{path} has finished. To train on, raise trainer.steps.", flush=True)
+    return done
+
+
+def _is_done(settings: Settings, path: Path) -> bool:
     """A finished run with a damaged file is not, if its last checkpoint can mend that."""
     try:
         summary = Run(path).summary
     except DamagedSummary:
         return False
-    if summary["status"] != "finished" or summary["step"] < config["trainer"]["steps"]:
+    if summary["status"] != "finished" or summary["step"] < settings.trainer.steps:
         return False
     damage = final_weights.damage(path, summary) or history.damage(path, summary["step"])
     mendable = summary["step"] in checkpoints.steps(path)
@@ -151,69 +162,14 @@ def _is_done(config: dict[str, Any], path: Path) -> bool:
     return not (damage and mendable)
 
 
-def _train(
-    experiment: Experiment,
-    path: Path,
-    config: dict[str, Any],
-    sweep: str | None,
-    checkpoint: Checkpoint | None,
-    signals: Signals,
-) -> str:
-    """Returns where the run's copy in W&B is."""
-    settings, ranks = experiment.settings, experiment.ranks
-    setting = {**experiment.hardware.describe(), "ranks": ranks.count}
-    directory = RunDirectory(path, config, setting, ranks.leads)
-    mirror, signalled = None, False
-    try:
-        sweep, steps = sweep or directory.summary.get("sweep"), directory.logged_steps()
-        step, reached = checkpoint["step"] if checkpoint else -1, max(steps, default=-1)
-        if checkpoint and ranks.leads and _has_lost_rows(steps, checkpoint, settings.trainer):
-            warn(f"{path / 'metrics.jsonl'} has lost rows from before step {step}, for good.")
-        ends = step == settings.trainer.steps  # its last row is logged again, with the test's
-        logged, repeated = directory.rewind(step, not ends), max(0, reached - step + ends)
-        sizes, folders = dict(experiment.data.sizes), resuming.code_folders(config)
-        directory.update(sweep=sweep, sizes=sizes, code_folders=folders)
-        wandb = settings.wandb if ranks.leads else WandbSettings("disabled")
-        mirror = WandbMirror(wandb, path, config, sweep, directory.summary.get("wandb"), repeated)
-        directory.update(wandb=mirror.status)
-        recorder = Recorder(experiment, directory, mirror)
-        if checkpoint:
-            recorder.resume(checkpoint, logged)
-            checkpoint.clear()  # as large as the model, several times over
-        else:
-            recorder.begin()
-        fit(experiment, recorder, signals)
-        directory.update(status="finished")
-    except (KeyboardInterrupt, SystemExit):  # the second is how submitit leaves, to requeue
-        directory.close("interrupted")
-        signalled = signals.delivered
-        raise
-    except BaseException as error:
-        directory.close("failed", error=f"{type(error).__name__}: {error}")
-        raise
-    finally:
-        if mirror is not None:
-            mirror.finish(directory.summary)
-            directory.close(directory.summary["status"], wandb=mirror.status)
-        if signalled:
-            ranks.wait()  # torchrun ends all of the ranks as soon as one has left
-    return mirror.describe()
-
-
-def _has_lost_rows(steps: list[int], checkpoint: Checkpoint, trainer: TrainerSettings) -> bool:
-    earlier = [step for step in steps if step < checkpoint["step"]]
-    if "earlier_rows" in checkpoint:
-        return len(earlier) < checkpoint["earlier_rows"]
-    since = range(max(earlier, default=0) + 1, checkpoint["step"])
-    return any(trainer.due(trainer.log_every, step) for step in since)
-
-
 @contextlib.contextmanager
-def _explained(path: Path, command: str, ranks: Ranks) -> Iterator[None]:
+def _explained(path: Path, command: str, ranks: Ranks, signals: Signals) -> Iterator[None]:
     """A run that was stopped from outside says how to go on."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
+        if signals.delivered:
+            ranks.wait()  # torchrun ends all of the ranks as soon as one has left
         if ranks.leads:
             step = max(checkpoints.steps(path), default=0)
             print(f"To resume from step {step}:\n{command}", file=sys.stderr, flush=True)
@@ -226,29 +182,29 @@ def _explained(path: Path, command: str, ranks: Ranks) -> Iterator[None]:
         ) from None
 
 
-def check(config: dict[str, Any]) -> None:
+def check(settings: Settings) -> None:
     """Raises whatever `launch` would raise before training, as one process."""
     checkpoint = None
-    if (path := _resumed(config)) is not None:
-        config = resuming.continued(UserObjects().recorded(config), path)
-        if _is_done(config, path):
+    if (path := _resumed(settings)) is not None:
+        settings = resuming.continued(NONE_GIVEN.recorded(settings), path)
+        if _is_done(settings, path):
             return
         checkpoint = checkpoints.newest(path)
-    config = {**config, "trainer": {**config["trainer"], "eval_before": False}}
-    method = UserObjects().method_for(read_settings(config).method)
-    given = UserObjects(method=method if checkpoint else method._in_rehearsal())
-    with prepared(config, given, checkpoint=checkpoint):
+    settings = replace(settings, trainer=replace(settings.trainer, eval_before=False))
+    method = NONE_GIVEN.method_for(settings.method)
+    user_objects = UserObjects(method=method if checkpoint else method._in_rehearsal())
+    with prepared(settings, user_objects, checkpoint=checkpoint):
         pass
 
 
 @contextlib.contextmanager
 def prepared(
-    config: dict[str, Any],
-    given: UserObjects | None = None,
+    settings: Settings,
+    user_objects: UserObjects = NONE_GIVEN,
     ranks: Ranks = ALONE,
     checkpoint: Checkpoint | None = None,
-) -> Iterator[Experiment]:
-    settings = read_settings(config)
+) -> Iterator[Trainer]:
+    """A trainer that is ready for its next step. Afterwards the process is as it was."""
     if (out := settings.out) is not None and settings.resume is None:
         ranks.from_leader(lambda: require_free(out))
     hardware = _hardware(settings, ranks, checkpoint)
@@ -258,15 +214,15 @@ def prepared(
         hardware.selected(),
         randomness.borrowed(hardware),
         _own_torch_state(settings),
-        _returned_home(given.model if given else None),
+        _returned_home(user_objects.model),
     ):
-        experiment = Experiment(settings, hardware, given, ranks, checkpoint)
+        trainer = Trainer.from_recipe(Recipe(settings, hardware, user_objects, ranks), checkpoint)
         try:
             if checkpoint:
-                state.restore(experiment, checkpoint)
-            yield experiment
+                trainer.load_state_dict(checkpoint)
+            yield trainer
         finally:
-            experiment.sparsifier._release()
+            trainer.sparsifier._release()
 
 
 def _hardware(settings: Settings, ranks: Ranks, checkpoint: Checkpoint | None) -> Hardware:
@@ -279,9 +235,9 @@ def _hardware(settings: Settings, ranks: Ranks, checkpoint: Checkpoint | None) -
         return choose_hardware(device, precision)
 
 
-def _say_precision(experiment: Experiment, resumed: bool) -> None:
-    hardware = experiment.hardware
-    if experiment.settings.trainer.precision != "auto" or not experiment.ranks.leads:
+def _say_precision(trainer: Trainer, resumed: bool) -> None:
+    hardware = trainer.hardware
+    if trainer.settings.precision != "auto" or not trainer.ranks.leads:
         return
     if resumed and hardware.precision != choose_hardware(str(hardware.device)).precision:
         say(f"trainer.precision=auto keeps {hardware.precision}, in which this run began")

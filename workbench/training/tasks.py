@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench._errors import InputError, name_of, require_choice, require_number
 from workbench.data._source import Batch, Source
@@ -26,6 +26,13 @@ def predict(model: nn.Module, inputs: Any) -> Any:
 
 def samples_in(batch: Batch) -> int:
     return next(len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
+
+
+def piece(batch: Batch, index: int, count: int) -> Batch:
+    """One of `count` parts, whose sizes differ by one sample at most."""
+    if count == 1:
+        return batch
+    return tree_map_only(Tensor, lambda tensor: tensor.tensor_split(count)[index], batch)
 
 
 class Task:

@@ -21,6 +21,7 @@ from workbench.tracking.directory import DEFAULT_PARENT, require_free
 from workbench.tracking.run import Run
 from workbench.tracking.table import find_runs
 from workbench.training.config.compose import compose_job, parse_request
+from workbench.training.config.settings import Settings
 from workbench.training.launch import resolve
 from workbench.training.sweep.expansion import expand
 from workbench.training.sweep.multirun import key_of
@@ -103,13 +104,10 @@ class Launcher(View):
             raise InputError("a run is going already. Stop it first.")
         config = self._config(words)
         schedule_charts(config)
-        if config["out"] is not None and config["resume"] is None:
-            require_free(config["out"])
-        self._job, self.run = (
-            BackgroundRun([*self._flags, *words], config["name"], config["out"]),
-            None,
-        )
-        self._progress.value, self._progress.max = 0, config["trainer"]["steps"]
+        if config.out is not None and config.resume is None:
+            require_free(config.out)
+        self._job, self.run = BackgroundRun([*self._flags, *words], config.name, config.out), None
+        self._progress.value, self._progress.max = 0, config.trainer.steps
         self._start.disabled, self._resume.disabled, self._stop.disabled = True, True, False
         self._say("Starting...")
         _started[self._call] = self
@@ -237,7 +235,7 @@ class Launcher(View):
         carried = self._compose(f"+exp={self.exp.value}", choice)[group]
         return [f"~{group}.{key}" for key in carried if key not in self._compose(choice)[group]]
 
-    def _config(self, words: list[str]) -> dict[str, Any]:
+    def _config(self, words: list[str]) -> Settings:
         request = dataclasses.replace(self._request, overrides=words)
         config = resolve(request, expand(request)[0])
         require_suited(config)

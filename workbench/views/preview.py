@@ -1,7 +1,6 @@
 """What can be told of a config before it runs, without loading its data."""
 
 import inspect
-from typing import Any
 
 import numpy as np
 from hydra.utils import get_object
@@ -11,7 +10,7 @@ from workbench._errors import InputError, name_of
 from workbench.patterns import parse_pattern
 from workbench.sparsity import methods, schedules
 from workbench.sparsity.selection import refusals
-from workbench.training.config.settings import read_settings
+from workbench.training.config.settings import Settings
 from workbench.views.charts import Chart, Series
 
 _POINTS = 400
@@ -22,9 +21,9 @@ _LACKING = {
 }
 
 
-def require_suited(config: dict[str, Any]) -> None:
+def require_suited(settings: Settings) -> None:
     """Refuses a shipped model for images on shipped text, and the other way round."""
-    targets = [str(config[group].get("_target_")) for group in ("model", "data")]
+    targets = [str(node.get("_target_")) for node in (settings.model, settings.data)]
     if not all(target.startswith("workbench.") for target in targets):
         return
     try:
@@ -39,9 +38,8 @@ def require_suited(config: dict[str, Any]) -> None:
         )
 
 
-def schedule_charts(config: dict[str, Any]) -> list[Chart]:
+def schedule_charts(settings: Settings) -> list[Chart]:
     """Refuses a method, a pattern and a schedule that do not go together."""
-    settings = read_settings(config)
     method = methods.make_method(build("method", settings.method, may_be_function=True))
     pattern = parse_pattern(build_part("pattern", settings.pattern), settings.sparsity)
     schedule = schedules.make_schedule(

@@ -18,7 +18,7 @@ from workbench.sparsity.schedules import AUTO_SHARE
 from workbench.tracking import trust
 from workbench.tracking.run import Run, read_config
 from workbench.training.config.compose import Request, compose_job, make_importable
-from workbench.training.config.settings import read_settings
+from workbench.training.config.settings import Settings, read_settings
 from workbench.training.config.yaml_values import literal
 
 # What says where a run computes and how it is watched, and not what it computes.
@@ -36,10 +36,11 @@ def resumed_config(request: Request, overrides: Sequence[str]) -> dict[str, Any]
         return None
     path = Path(str(where)).expanduser().absolute()
     with about("resume"):
-        stored = read_config(path)
+        config = read_config(path)
+    stored = read_settings(config)  # which may be older than some keys
     make_importable(request.code_folders)
     # Whether to trust a run is never the run's to say.
-    config = _with_defaults(stored) | {"out": str(path), "resume": str(path), "trust": False}
+    config = stored.as_dict(complete=True) | {"out": str(path), "resume": str(path), "trust": False}
     typed = {word.partition("=")[2] for word in overrides if _key(word).endswith("._target_")}
     others = [word for word in overrides if _key(word) != "resume"]
     groups = [w for w in others if any((own / _key(w)).is_dir() for own in request.folders)]
@@ -80,41 +81,36 @@ def _changed(config: Any, usual: Any, chosen: Any) -> Any:
     return config | own
 
 
-def _with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config may be older than some keys."""
-    return dataclasses.asdict(read_settings(config))
-
-
-def continued(config: dict[str, Any], path: Path) -> dict[str, Any]:
+def continued(settings: Settings, path: Path) -> Settings:
     """Refuses a config that would change the result. If the run grows longer, the config that this
     returns keeps its schedules as they were."""
-    old, new = (_with_defaults(own) for own in (read_config(path), config))
-    if new["out"] is not None and Path(new["out"]).expanduser().resolve() != path.resolve():
+    stored = read_settings(read_config(path))
+    if settings.out is not None and Path(settings.out).expanduser().resolve() != path.resolve():
         raise InputError(
             f"a resumed run stays in {path}, so leave out `out`. To start another run from its "
             "weights, use init_from=."
         )
-    if [own["schedule"].get("refresh_every") for own in (old, new)] == [AUTO_SHARE, "auto"]:
-        new["schedule"]["refresh_every"] = AUTO_SHARE  # RigL's default when the run began
-        config = {**config, "schedule": new["schedule"]}
-    before, now = old["trainer"], new["trainer"]
-    if now["schedule_steps"] is None:
-        grows = now["steps"] != before["steps"]
-        now["schedule_steps"] = before["schedule_steps"] or (grows and before["steps"]) or None
-    horizon = before["schedule_steps"] or before["steps"] or now["steps"]
-    if (now["schedule_steps"] or now["steps"]) == horizon:
-        before["schedule_steps"] = now["schedule_steps"]
-    changes = [
+    if [own.schedule.get("refresh_every") for own in (stored, settings)] == [AUTO_SHARE, "auto"]:
+        schedule = settings.schedule | {"refresh_every": AUTO_SHARE}  # RigL's when the run began
+        settings = dataclasses.replace(settings, schedule=schedule)
+    before, now = stored.trainer, settings.trainer
+    grows = now.steps != before.steps
+    span = now.schedule_steps or before.schedule_steps or (grows and before.steps) or None
+    old, new = stored.as_dict(complete=True), settings.as_dict(complete=True)
+    new["trainer"]["schedule_steps"] = span
+    if (span or now.steps) == (before.horizon or now.steps):
+        old["trainer"]["schedule_steps"] = span
+    changes = sorted(
         f"{key} (from {was!r} to {value!r})"
         for key, was, value in _differences(old, new)
         if not _FREE.fullmatch(key) or (key == "trainer.steps" and value < was)
-    ]
+    )
     if changes:
         raise InputError(
             f"cannot resume {path}, since these would change its result: {', '.join(changes)}. "
             "To start another run from its weights, use init_from=."
         )
-    return {**config, "trainer": {**config["trainer"], "schedule_steps": now["schedule_steps"]}}
+    return dataclasses.replace(settings, trainer=dataclasses.replace(now, schedule_steps=span))
 
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -1,8 +1,9 @@
-"""The keys of a config and their checks. Each group is checked by building it, in experiment.py."""
+"""The keys of a config and their checks. Each group is checked by building it, in recipe.py."""
 
+import copy
 import math
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,75 +13,13 @@ from workbench._errors import (
     require_choice,
     require_int,
     require_number,
-    require_options,
     require_type,
 )
-from workbench.sparsity.engine.timeline import check_duration, to_steps
+from workbench.sparsity.engine.timeline import to_steps
 from workbench.sparsity.shrink import ALLOCATIONS, SCORES
 from workbench.tracking.wandb_mirror import WandbSettings
+from workbench.training.config.trainer_settings import TrainerSettings
 from workbench.training.config.yaml_values import is_users_own
-
-
-@dataclass(frozen=True)
-class TrainerSettings:
-    steps: int
-    batch_size: int
-    schedule_steps: int | None = None
-    accumulate: int = 1
-    clip_norm: float | None = None
-    calibration_batches: int = 8
-    device: str = "cpu"
-    precision: str = "fp32"
-    activation_checkpointing: bool = False
-    compile: bool | str = False
-    parallel: str = "ddp"
-    threads: int | None = None
-    log_every: float | None = None
-    eval_every: float | None = None
-    eval_before: bool = False
-    snapshot_every: float | None = None
-    snapshots_kept: int = 100
-    snapshot_megabytes: float = 500
-    checkpoint_every: float | None = None
-    checkpoints_kept: int = 2
-    compare_dense: bool = True
-    progress: bool = True
-
-    def __post_init__(self) -> None:
-        require_int("steps", self.steps, least=0, most=10**9)
-        if self.schedule_steps is not None:
-            require_int("schedule_steps", self.schedule_steps, most=self.steps)
-        for key in ("batch_size", "accumulate", "checkpoints_kept"):
-            require_int(key, getattr(self, key), most=10**7)
-        require_choice("parallel", self.parallel, ["ddp", "fsdp"])
-        require_type(
-            "compile",
-            self.compile,
-            bool | str,
-            "true, false, reduce-overhead or the name of a compiler",
-        )
-        require_int("calibration_batches", self.calibration_batches, least=0, most=10**5)
-        require_int("snapshots_kept", self.snapshots_kept, least=2)
-        require_number("snapshot_megabytes", self.snapshot_megabytes)
-        if self.clip_norm is not None:
-            require_number("clip_norm", self.clip_norm, least=1e-12)
-        if self.threads is not None:
-            require_int("threads", self.threads, most=1024)
-        for key, value in vars(self).items():
-            if key.endswith("_every") and value is not None:
-                check_duration(key, value)
-        for key in ("activation_checkpointing", "eval_before", "compare_dense", "progress"):
-            require_type(key, getattr(self, key), bool, "true or false")
-
-    @property
-    def horizon(self) -> int:
-        """The steps that a fraction of the run is a fraction of."""
-        return self.schedule_steps or self.steps
-
-    def due(self, every: float | None, step: int) -> bool:
-        """Everything is due at the last step. With an interval of 0 or null, only then."""
-        interval = to_steps("interval", every or 0, self.horizon) or self.steps
-        return step % interval == 0 or step == self.steps
 
 
 @dataclass(frozen=True)
@@ -114,26 +53,16 @@ class ShrinkSettings:
         return phases
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A default here is what a stored config.yaml means if it lacks the key."""
+    """A whole config, checked. A default here is what a stored one means if it lacks the key."""
 
-    model: dict[str, Any]
-    data: dict[str, Any]
-    task: dict[str, Any]
-    method: dict[str, Any]
-    schedule: dict[str, Any]
-    optimizer: dict[str, Any]
-    lr_schedule: dict[str, Any]
-    trainer: TrainerSettings
-    wandb: WandbSettings
     name: str
     pattern: Any
     sparsity: float | None = None
     algorithm: str | None = None
     allocation: str = "uniform"
     permute: bool = False
-    shrink: ShrinkSettings = ShrinkSettings()
     layers: Any = None
     exclude: Any = None
     backend: str = "auto"
@@ -146,6 +75,17 @@ class Settings:
     init_with: str = "weights"
     callbacks: Any = None
     trust: bool = False
+    shrink: ShrinkSettings = ShrinkSettings()
+    trainer: TrainerSettings
+    wandb: WandbSettings
+    model: dict[str, Any]
+    data: dict[str, Any]
+    task: dict[str, Any]
+    method: dict[str, Any]
+    schedule: dict[str, Any]
+    optimizer: dict[str, Any]
+    lr_schedule: dict[str, Any]
+    _left_out: frozenset[str] = field(default=frozenset(), compare=False)  # by the config's author
 
     def __post_init__(self) -> None:
         require_int("seed", self.seed, least=0, most=2**63 - 1)
@@ -160,13 +100,48 @@ class Settings:
                 f"init_with={self.init_with} needs a run to take them from: init_from."
             )
 
+    def as_dict(self, complete: bool = False) -> dict[str, Any]:
+        """As it is stored. Unless `complete`, a key that was left to its default stays out."""
+        return _as_dict(self, frozenset() if complete else self._left_out)
+
 
 def read_settings(config: Mapping[str, Any]) -> Settings:
-    nested = {"trainer": TrainerSettings, "wandb": WandbSettings, "shrink": ShrinkSettings}
-    config = {"shrink": {}, **config}
+    """From the plain values of a composed or a stored config."""
     _require_finite(config, "", ours=True)
-    inner = {key: _fill(cls, config.get(key), f"{key}.") for key, cls in nested.items()}
-    return _fill(Settings, {**config, **inner}, "")
+    left_out: set[str] = set()
+    settings = _fill(Settings, config, "", left_out)
+    return replace(settings, _left_out=frozenset(left_out))
+
+
+def _keys(cls: Any) -> dict[str, Field[Any]]:
+    return {own.name: own for own in fields(cls) if not own.name.startswith("_")}
+
+
+def _fill(cls: Any, values: Any, prefix: str, left_out: set[str]) -> Any:
+    # Not OmegaConf.structured, which takes `progress: 2` for true and "5" for 5 without a word.
+    require_type(prefix.rstrip("."), values, Mapping, "a mapping of keys to values")
+    keys, values = _keys(cls), dict(values)
+    for name in values:
+        require_choice("key", f"{prefix}{name}", [prefix + own for own in keys])
+    for name, key in keys.items():
+        if name not in values and key.default is MISSING:
+            raise InputError(f"the config lacks the key {prefix}{name}.")
+        if name not in values:
+            left_out.add(prefix + name)
+        elif is_dataclass(key.type):
+            values[name] = _fill(key.type, values[name], f"{name}.", left_out)
+    with about(prefix.rstrip(".")):
+        return cls(**values)
+
+
+def _as_dict(node: Any, left_out: frozenset[str], prefix: str = "") -> Any:
+    if not is_dataclass(node):
+        return copy.deepcopy(node)
+    return {
+        name: _as_dict(getattr(node, name), left_out, f"{name}.")
+        for name, key in _keys(node).items()
+        if prefix + name not in left_out or getattr(node, name) != key.default
+    }
 
 
 def _require_finite(value: Any, key: str, ours: bool) -> None:
@@ -180,13 +155,3 @@ def _require_finite(value: Any, key: str, ours: bool) -> None:
             _require_finite(own, key, ours)
     elif isinstance(value, float) and (math.isnan(value) or (ours and math.isinf(value))):
         raise InputError(f"{key} must be a finite number, not {value}.")
-
-
-def _fill(cls: Any, values: Any, prefix: str) -> Any:
-    require_type(prefix.rstrip("."), values, Mapping, "a mapping of keys to values")
-    require_options(cls, values, prefix)
-    for field in fields(cls):
-        if field.default is MISSING and field.name not in values:
-            raise InputError(f"the config lacks the key {prefix}{field.name}.")
-    with about(prefix.rstrip(".")):
-        return cls(**values)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +22,10 @@ class _Unread(NamedTuple):
 class MetricBuffer:
     """`steps` holds plain values, for a checkpoint: each step's number, seconds and metrics."""
 
-    def __init__(self, hardware: Hardware, ranks: Ranks, steps: Sequence[Any] = ()) -> None:
+    def __init__(self, hardware: Hardware, ranks: Ranks) -> None:
         self._hardware, self._ranks = hardware, ranks
         self._unread: list[_Unread] = []
-        self.steps: list[tuple[int, float, dict[str, float]]] = list(steps)
+        self.steps: list[tuple[int, float, dict[str, float]]] = []
 
     def add(self, step: int, metrics: Mapping[str, Tensor], began: Any) -> None:
         self._unread.append(_Unread(step, metrics, began, self._hardware.mark()))

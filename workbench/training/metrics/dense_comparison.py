@@ -1,56 +1,59 @@
-"""Times this experiment's training step beside the same model's, in each dense set-up."""
+"""Times a run's training step beside the same model's, in each dense set-up."""
 
 import copy
 import functools
 import statistics
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench._errors import warn
+from workbench.data._source import Batch
 from workbench.nn.modules.relu2 import has_sparse_input
-from workbench.training.experiment import Experiment
-from workbench.training.learner import Learner
 from workbench.training.metrics.rivals import ONEDNN, Rival, other_rivals, speed_limit, stock_rival
 from workbench.training.runtime.hardware import Hardware
 
+if TYPE_CHECKING:
+    from workbench.training.trainer import Trainer
+
 _ROUNDS, _SECONDS = 40, 3  # for each rival
 
-Step = Callable[[], None]
+Step = Callable[[], object]
 
 
-def rivals_of(experiment: Experiment) -> list[Rival]:
+def rivals_of(trainer: "Trainer") -> list[Rival]:
     """Stock torch in the run's own precision comes first."""
-    precision, on_cpu = experiment.hardware.precision, experiment.hardware.device.type == "cpu"
+    precision, on_cpu = trainer.hardware.precision, trainer.hardware.device.type == "cpu"
     others = other_rivals(precision) if on_cpu else []
-    if experiment.settings.trainer.compile:  # which picks its own library
+    if trainer.settings.compile:  # which picks its own library
         others = [rival for rival in others if rival.library != ONEDNN]
     return [stock_rival(precision, on_cpu), *others]
 
 
-def own_step(experiment: Experiment) -> Step:
+def own_step(trainer: "Trainer") -> Step:
     """At the target sparsity, from now on."""
-    experiment.sparsifier._hold_target()
-    return _step(experiment, experiment.learner)
+    trainer.sparsifier._hold_target()
+    return _step(trainer, trainer.recipe.first_batch())
 
 
-def dense_step(experiment: Experiment, rival: Rival) -> Step | None:
-    if (model := rival.copy_of(experiment.learner.model)) is None:
+def dense_step(trainer: "Trainer", rival: Rival) -> Step | None:
+    if (model := rival.copy_of(trainer.model)) is None:
         return None
-    hardware = experiment.hardware
+    recipe, hardware = trainer.recipe, trainer.hardware
     if rival.precision != hardware.precision:
         hardware = Hardware(hardware.device, rival.precision)
-    return _step(experiment, experiment.learner_for(model, hardware))
+    dense = type(trainer)(model, recipe.optimizer(model), trainer.task, hardware, trainer.settings)
+    return _step(dense, recipe.first_batch())
 
 
-def _step(experiment: Experiment, learner: Learner) -> Step:
-    for group in learner.optimizer.param_groups:
+def _step(trainer: "Trainer", batch: Batch) -> Step:
+    for group in trainer.optimizer.param_groups:
         group["lr"] *= 1e-3  # the same work, without fitting one batch until it underflows
-    return functools.partial(learner.step, experiment.first_batch())
+    return functools.partial(trainer.train_step, batch)
 
 
-def limit_of(experiment: Experiment) -> float | None:
+def limit_of(trainer: "Trainer") -> float | None:
     """The most that the sparsest layer can gain, if any is sparse."""
-    sparsifier, model = experiment.sparsifier, experiment.learner.model
+    sparsifier, model = trainer.sparsifier, trainer.model
     limits = [speed_limit(0.5)] if any(map(has_sparse_input, model.modules())) else []
     for layer in sparsifier._layers.values():
         if layer.sparse:
@@ -60,24 +63,24 @@ def limit_of(experiment: Experiment) -> float | None:
     return max(limits, default=None)
 
 
-def compare_with_dense(experiment: Experiment) -> tuple[dict[str, float], dict[str, Any]]:
+def compare_with_dense(trainer: "Trainer") -> tuple[dict[str, float], dict[str, Any]]:
     """The metrics, and the summary's record of the race. The steps go on from the end of the run.
 
     It finalizes the model, and gives it back the weights that the run ended with.
     """
-    final = copy.deepcopy(experiment.learner.model.state_dict())
-    stock, *others = rivals_of(experiment)
+    final = copy.deepcopy(trainer.model.state_dict())
+    stock, *others = rivals_of(trainer)
     try:
-        ours = own_step(experiment)
-        gains = _gain(experiment, ours, stock)
+        ours = own_step(trainer)
+        gains = _gain(trainer, ours, stock)
         for rival in others:
             try:
-                gains |= _gain(experiment, ours, rival)
+                gains |= _gain(trainer, ours, rival)
             except Exception as error:  # a model of the user's own may not run that way
                 warn(f"dense {rival.precision} on {rival.library} could not be timed: {error}")
-        limit = limit_of(experiment)
+        limit = limit_of(trainer)
     finally:
-        experiment.sparsifier.finalize().load_state_dict(final)
+        trainer.sparsifier.finalize().load_state_dict(final)
     metrics: dict[str, float] = {}
     for rival, gain in gains.items():
         name = "speed/vs_dense" + f"_{rival.precision}" * (rival.precision != stock.precision)
@@ -89,11 +92,11 @@ def compare_with_dense(experiment: Experiment) -> tuple[dict[str, float], dict[s
     }
 
 
-def _gain(experiment: Experiment, ours: Step, rival: Rival) -> dict[Rival, float]:
+def _gain(trainer: "Trainer", ours: Step, rival: Rival) -> dict[Rival, float]:
     """Dense time over ours. Only one rival's copy of the model is alive at a time."""
-    if (dense := dense_step(experiment, rival)) is None:
+    if (dense := dense_step(trainer, rival)) is None:
         return {}
-    for step in (dense, ours) * experiment.learner.unsettled_steps:
+    for step in (dense, ours) * trainer.unsettled_steps:
         step()
-    times = experiment.hardware.interleave([dense, ours], _ROUNDS, _SECONDS)
+    times = trainer.hardware.interleave([dense, ours], _ROUNDS, _SECONDS)
     return {rival: statistics.median(d / o for d, o in zip(*times, strict=True))}

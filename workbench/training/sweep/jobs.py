@@ -9,18 +9,19 @@ import hashlib
 import itertools
 import json
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from workbench._errors import InputError, require_type
+from workbench._errors import InputError
 from workbench.tracking.directory import DEFAULT_PARENT, fresh_paths, require_free
 from workbench.tracking.run import Run, read_config
 from workbench.training.config.resuming import continued
-from workbench.training.config.user_objects import UserObjects
+from workbench.training.config.settings import Settings
+from workbench.training.config.user_objects import NONE_GIVEN
 
 FORMAT = 1
 HIDDEN = ".sweeps"
@@ -31,13 +32,12 @@ _RECORDS = Path(HIDDEN, "jobs")
 class SweepJob:
     number: int
     settings: dict[str, str]  # the overrides in which the jobs of its sweep differ
-    config: dict[str, Any]
+    config: Settings
     path: Path
     sweep: str
 
     def __str__(self) -> str:
-        words = " ".join(f"{key}={value}" for key, value in self.settings.items())
-        return f"job {self.number} ({words})" if words else f"job {self.number}"
+        return job_label(self.number, self.settings)
 
     @property
     def begun(self) -> bool:
@@ -50,38 +50,38 @@ class SweepJob:
         return Run(self.path).status == "finished" and _made_by(self.path, self.config)
 
     @property
-    def to_launch(self) -> dict[str, Any]:
+    def to_launch(self) -> Settings:
         """The config that starts the job, or goes on with it."""
-        resume = {"resume": str(self.path)} if self.begun else {}
-        return {**self.config, "out": str(self.path), **resume}
+        resume = str(self.path) if self.begun else self.config.resume
+        return replace(self.config, out=str(self.path), resume=resume)
 
 
-def digest(config: Mapping[str, Any]) -> str:
-    return hashlib.sha256(yaml.safe_dump(_essence(config)).encode()).hexdigest()
+def job_label(number: int, settings: dict[str, str]) -> str:
+    words = " ".join(f"{key}={value}" for key, value in settings.items())
+    return f"job {number} ({words})" if words else f"job {number}"
 
 
-def _essence(config: Mapping[str, Any]) -> dict[str, Any]:
-    """All of a config but where the run is kept and shown."""
-    kept = {key: value for key, value in config.items() if key not in ("out", "resume", "wandb")}
-    if isinstance(kept.get("trainer"), dict):
-        kept["trainer"] = {key: v for key, v in kept["trainer"].items() if key != "progress"}
-    if isinstance(kept.get("layers"), dict):  # here, order matters
-        kept["layers"] = [list(item) for item in kept["layers"].items()]
-    return kept
+def digest(config: Settings) -> str:
+    """Of all of a config but where the run is kept and shown."""
+    kept = {k: v for k, v in config.as_dict().items() if k not in ("out", "resume", "wandb")}
+    kept["trainer"].pop("progress", None)
+    if isinstance(config.layers, dict):  # here, order matters
+        kept["layers"] = [list(item) for item in config.layers.items()]
+    return hashlib.sha256(yaml.safe_dump(kept).encode()).hexdigest()
 
 
 def _begun(path: Path) -> bool:
     return (path / "config.yaml").exists()
 
 
-def _made_by(path: Path, config: Mapping[str, Any]) -> bool:
+def _made_by(path: Path, config: Settings) -> bool:
     """A record is not proof: the run may have been replaced since, or resumed for more steps."""
     stored = read_config(path)
     try:
-        continued(UserObjects().recorded({**config, "out": None}), path)
+        continued(NONE_GIVEN.recorded(replace(config, out=None)), path)
     except InputError:
         return False
-    return stored["trainer"]["steps"] == config["trainer"]["steps"]
+    return stored["trainer"]["steps"] == config.trainer.steps
 
 
 class _Shelf:
@@ -91,18 +91,18 @@ class _Shelf:
         self._folder = folder
         self._records = {p.stem: _read(p) for p in sorted((folder / _RECORDS).glob("*.json"))}
 
-    def name_for(self, config: Mapping[str, Any], given: str | None) -> tuple[str, str]:
+    def name_for(self, config: Settings, given: str | None) -> tuple[str, str]:
         """The name of a job's run, and that of the sweep which it already belongs to, if any."""
         key, sweep = digest(config), ""
         for name, record in self._records.items():
             if record["config"] == key and given in (None, name) and self._free_for(name, config):
                 return name, record["sweep"]
         if given is not None:
-            if not config.get("resume"):
-                require_free(config["out"])
+            if config.out and not config.resume:
+                require_free(config.out)
             return given, sweep
-        if config.get("out") is None:
-            names = (f"{path.name}-{key[:6]}" for path in fresh_paths(str(config.get("name"))))
+        if config.out is None:
+            names = (f"{path.name}-{key[:6]}" for path in fresh_paths(config.name))
         else:
             names = (str(number) for number in itertools.count())
             sweep = next((record["sweep"] for record in self._records.values()), "")
@@ -110,7 +110,7 @@ class _Shelf:
         self._records[name] = {"config": key, "sweep": sweep}
         return name, sweep
 
-    def _free_for(self, name: str, config: Mapping[str, Any]) -> bool:
+    def _free_for(self, name: str, config: Settings) -> bool:
         path = self._folder / name
         return _made_by(path, config) if _begun(path) else not any(path.glob("*"))
 
@@ -131,7 +131,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def place(
-    configs: Sequence[dict[str, Any]],
+    configs: Sequence[Settings],
     settings: Sequence[dict[str, str]],
     one_out: bool,
     earlier: Sequence[SweepJob] = (),
@@ -140,13 +140,11 @@ def place(
 
     `one_out` says that `out` is the sweep's folder even if only one job names it.
     """
-    for config in configs:
-        require_type("out", config.get("out"), str | None, "the path of a folder")
-    sharing = collections.Counter(out for out, _ in {(c.get("out"), digest(c)) for c in configs})
+    sharing = collections.Counter(out for out, _ in {(c.out, digest(c)) for c in configs})
     shelves: dict[Path, _Shelf] = {}
     paths, sweeps = [], [job.sweep for job in earlier]
     for config in configs:
-        folder, own = _folder_and_name(config, one_out or sharing[config.get("out")] > 1)
+        folder, own = _folder_and_name(config, one_out or sharing[config.out] > 1)
         shelf = shelves[folder] = shelves.get(folder) or _Shelf(folder)
         name, sweep = shelf.name_for(config, own)
         paths.append(folder / name)
@@ -157,13 +155,13 @@ def place(
     return [SweepJob(number, *row, sweep) for number, row in enumerate(rows, len(earlier))]
 
 
-def _folder_and_name(config: Mapping[str, Any], shared: bool) -> tuple[Path, str | None]:
+def _folder_and_name(config: Settings, shared: bool) -> tuple[Path, str | None]:
     """The folder that a job's run lies in, and the run's name if the config gives it."""
-    out = config.get("resume") or config.get("out")
+    out = config.resume or config.out
     path = Path(DEFAULT_PARENT if out is None else out).expanduser().absolute()
     if out is None:
         return path, None
-    if config.get("resume") or not (shared or (path / _RECORDS).is_dir()):
+    if config.resume or not (shared or (path / _RECORDS).is_dir()):
         return path.parent, path.name
     if path.is_file() or _begun(path):
         raise InputError(f"out: {out} is a run or a file, and a sweep needs a folder of its own.")
@@ -178,7 +176,7 @@ def reserve(jobs: Sequence[SweepJob]) -> bool:
         path = job.path.parent / _RECORDS / f"{job.path.name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         record = {"format": FORMAT, "config": digest(job.config), "sweep": job.sweep}
-        if job.config.get("out") and Path(job.config["out"]).expanduser().absolute() == job.path:
+        if job.config.out and Path(job.config.out).expanduser().absolute() == job.path:
             path.unlink(missing_ok=True)  # the user chose this place, and it is empty
         try:
             with path.open("x") as file:

@@ -14,11 +14,10 @@ from omegaconf import DictConfig, OmegaConf
 from workbench._errors import InputError, TrainingError, about
 from workbench.tracking.directory import mark_dead
 from workbench.training.config.compose import Request, compose_with_hydra
-from workbench.training.config.settings import read_settings
 from workbench.training.launch import check, resolve
 from workbench.training.sweep import table as sweep_table
 from workbench.training.sweep.expansion import expand, first_job
-from workbench.training.sweep.jobs import HIDDEN, SweepJob, digest, place, reserve
+from workbench.training.sweep.jobs import HIDDEN, SweepJob, digest, job_label, place, reserve
 from workbench.training.sweep.launchers import Launcher
 
 # The run directory holds all of a run, so Hydra is to make no folders or logs of its own.
@@ -80,13 +79,16 @@ def run_jobs(
         raise InputError("a sweep cannot run under torchrun. Start one torchrun for each job.")
     config = with_hydra(request)
     launcher = Launcher(config, request.code_folders)
-    configs = [resolve(request, own) for own in overrides]
+    configs = []
+    for number, (words, name) in enumerate(zip(overrides, names, strict=True), len(earlier)):
+        with about(job_label(number, name)):
+            configs.append(resolve(request, words))
     # Were values added, a lone job's `out` would be shared, unless it depends on them.
     one_out = shared_out or (len(configs) == 1 and not OmegaConf.is_interpolation(config, "out"))
     plan = configs, names, one_out, earlier
     for job in place(*plan):
-        if not job.begun:
-            _check(job, launcher.remote)
+        if not (job.begun or launcher.remote):
+            _check(job)
     with _writing():
         while not reserve(jobs := place(*plan)):
             pass
@@ -137,11 +139,11 @@ def differences(overrides: Sequence[Sequence[str]]) -> list[dict[str, str]]:
     return [{key_of(w): _value(w) for w in own if w not in common} for own in overrides]
 
 
-def _check(job: SweepJob, remote: bool) -> None:
+def _check(job: SweepJob) -> None:
     """Refused input stops the sweep. Any other error comes again, as that one job's failure."""
     try:
         with about(str(job)):
-            (read_settings if remote else check)(job.to_launch)
+            check(job.to_launch)
     except InputError:
         raise
     except Exception:
@@ -171,7 +173,7 @@ def _unfinished(jobs: Sequence[SweepJob]) -> list[SweepJob]:
 
 
 def results_folder(jobs: Sequence[SweepJob]) -> Path:
-    outs, folder = {job.config.get("out") for job in jobs}, jobs[0].path.parent
+    outs, folder = {job.config.out for job in jobs}, jobs[0].path.parent
     own = all(out is not None and Path(out).expanduser().absolute() == folder for out in outs)
     return folder if own else _logs(jobs[0])
 
