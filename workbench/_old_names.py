@@ -4,25 +4,31 @@ import pkgutil
 import sys
 from types import ModuleType
 
-# By the old module: today's, and the names that have changed.
-_MOVED = {
-    "nn._backward": ("nn.ops.backward", {}),
-    "nn._accelerated": ("nn.modules.accelerated", {}),
-    "nn._link": ("nn.dispatch.cache", {"Link": "DispatchCache"}),
-    "nn._reclass": ("nn.modules.reclass", {}),
-    "nn._relu2": ("nn.modules.relu2", {}),
-    "nn._semi_sparse": ("nn.modules.semi_sparse", {}),
-    "nn._setup": ("nn.dispatch.layer_config", {"Setup": "LayerConfig"}),
-    "nn._slicing": ("nn.slicing.request", {}),
-    "sparsity.hooks": ("sparsity.engine.hooks", {}),
-    "sparsity.methods.method": ("sparsity.interface.method", {}),
-    "sparsity.report": ("sparsity.stats.report", {}),
+_LAYERS = ("Linear", "Conv1D", "Convolution", "TransposedConvolution", "Attention")
+_BACKENDS = ("auto", "cpu", "cutlass", "cusparselt", "masked")
+
+# By the old module: today's, and all the names that a pickle can hold.
+MOVED = {
+    "nn._accelerated": ("nn.modules.accelerated", [f"Sparse{layer}" for layer in _LAYERS]),
+    "nn._backward": ("nn.ops.backward", ["BackwardRule"]),
+    "nn._link": ("nn.dispatch.cache", ["Link"]),
+    "nn._reclass": ("nn.modules.reclass", ["_allocate"]),
+    "nn._semi_sparse": (
+        "nn.modules.semi_sparse",
+        ["SemiSparseLinear", "SemiSparseActivationLinear", "_keep_parent_unfused"],
+    ),
+    "nn._setup": ("nn.ops.config", ["Setup"]),
+    "nn._slicing": ("nn.slicing.request", ["Slicing"]),
+    "nn._sparsify": ("nn.ops.semi_structured", [f"SemiSparseTensor_{name}" for name in _BACKENDS]),
+    "sparsity.hooks": ("sparsity.engine.hooks", ["LoadHook"]),
+    "sparsity.methods.method": ("methods", ["Method"]),
+    "sparsity.report": ("sparsity.stats.report", ["LayerReport", "Report"]),
 }
+_RENAMED = {"Link": "DispatchCache", "Setup": "LayerConfig"}
 
 
 def register() -> None:
-    for old, (new, renamed) in _MOVED.items():
-        today = vars(pkgutil.resolve_name(f"workbench.{new}"))
+    for old, (new, names) in MOVED.items():
         alias = sys.modules[f"workbench.{old}"] = ModuleType(f"workbench.{old}")
-        vars(alias).update({name: x for name, x in today.items() if not name.startswith("__")})
-        vars(alias).update({name: today[renamed[name]] for name in renamed})
+        for name in names:
+            vars(alias)[name] = pkgutil.resolve_name(f"workbench.{new}:{_RENAMED.get(name, name)}")

@@ -15,8 +15,8 @@ from workbench.backends.layer_kernels import STOCK
 from workbench.backends.masked import Pruning
 from workbench.backends.triton import step_trials
 from workbench.native.conv_shape import ConvShape
-from workbench.nn.dispatch.layer_config import LayerConfig
-from workbench.nn.ops.functional import sparse_linear
+from workbench.nn.ops.config import LayerConfig
+from workbench.nn.ops.layer import sparse_linear
 from workbench.patterns import NM
 
 
@@ -251,6 +251,6 @@ def test_the_native_rank_is_a_stable_sorts(cpu, size):
 
 
 def test_an_estimate_that_is_packed_in_several_bands(cpu):
-    dy, x = integers(8200, 300), integers(8200, 3)
-    gradient = cpu.layer_kernels.estimated_gradient(ConvShape(8200, 1, 3, 300), dy, x)
-    assert torch.equal(gradient, dy.T @ x)
+    dy, x, seed = integers(8200, 300).sign(), integers(8200, 3), torch.tensor(5)
+    gradient = cpu.layer_kernels.drawn_gradient(ConvShape(8200, 1, 3, 300), dy, x, seed)
+    assert torch.equal(gradient, STOCK.estimated(dy, seed).T @ x)

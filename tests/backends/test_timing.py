@@ -13,7 +13,7 @@ import workbench as wb
 from tests.oracles import train
 from workbench import backends
 from workbench.backends import timings
-from workbench.nn.dispatch import prepare as _prepare
+from workbench.nn.dispatch import prepare
 
 X = torch.ones(256, 128)
 
@@ -118,7 +118,7 @@ def test_a_process_that_lives_long_times_a_noisy_race_again(clock, monkeypatch):
 
 @pytest.mark.parametrize(("gain", "blamed"), [(0.5, True), (2.0, False)])
 def test_it_says_when_it_has_lost_to_matrix_units(clock, monkeypatch, gain, blamed):
-    monkeypatch.setattr(_prepare, "has_matrix_units", lambda dtype: dtype == torch.bfloat16)
+    monkeypatch.setattr(prepare, "has_matrix_units", lambda dtype: dtype == torch.bfloat16)
     layer, _, sparsifier = sparse()
     clock.gain = gain
     with torch.autocast("cpu"):

@@ -16,8 +16,8 @@ from torch._subclasses import FakeTensorMode
 
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
 from workbench.nn.dispatch.cache import DispatchCache
-from workbench.nn.dispatch.layer_config import LayerConfig
 from workbench.nn.modules.accelerated import accelerate
+from workbench.nn.ops.config import LayerConfig
 
 KINDS = (SemiSparseLinear, SemiSparseActivationLinear, "2:4", "2:4t")
 HALF = {"device": "cuda", "dtype": torch.bfloat16}
@@ -64,9 +64,9 @@ def check_blocks(backend):
 
     torch.compiler.reset()
     layer = nn.Linear(72, 100, **HALF)
-    link = DispatchCache(layer.weight)
-    link.mask = torch.empty_like(layer.weight, dtype=torch.bool)
-    accelerate(layer, "weight", LayerConfig(backend, "block:32x32", link=link))
+    cache = DispatchCache(layer.weight)
+    cache.mask = torch.empty_like(layer.weight, dtype=torch.bool)
+    accelerate(layer, "weight", LayerConfig(backend, "block:32x32", cache=cache))
     y = torch.compile(layer, fullgraph=True, backend=keep)(torch.empty(3, 11, 72, **HALF))
     (product,) = calls
     assert y.shape == (3, 11, 100) and product.args[3] is not None  # the mask, to sample by

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 import workbench as wb
 from tests.oracles import mlp, pruned
 from workbench.nn import SemiSparseLinear
-from workbench.nn.dispatch.layer_config import LayerConfig
+from workbench.nn.ops.config import LayerConfig
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -14,7 +14,7 @@ from workbench.nn.dispatch.layer_config import LayerConfig
 def test_opcheck_of_the_product(tokens, bias, dtype):
     x, weight, b = torch.randn(tokens, 10), pruned(torch.randn(6, 10)), torch.randn(6)
     x, weight, b = (t.to(dtype).requires_grad_() for t in (x, weight, b))
-    rest = None, None, None, True, True, *LayerConfig("cpu").spec().flat()
+    rest = None, None, None, True, True, *LayerConfig("cpu").args().flat()
     arguments = x, weight, b if bias else None, *rest
     verdicts = torch.library.opcheck(torch.ops.workbench.layer_product, arguments)
     assert set(verdicts.values()) == {"SUCCESS"}

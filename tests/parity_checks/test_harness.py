@@ -43,7 +43,7 @@ class Wrong(CpuLayerKernels):
 @pytest.fixture
 def install(monkeypatch):
     return lambda layer_kernels: monkeypatch.setattr(
-        backends.load_cpu(), "convolver", layer_kernels
+        backends.load_cpu(), "layer_kernels", layer_kernels
     )
 
 

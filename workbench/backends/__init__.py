@@ -28,7 +28,7 @@ def on_gpu(name: str, device: torch.device) -> bool:
 
 def on_tensor_cores(name: str, device: torch.device) -> bool:
     """Whether it may mean one for 2:4."""
-    return on_gpu(name, device) and name != choice.FOR_BLOCKS
+    return gpu.serves(device) and name not in ("cpu", "masked", choice.FOR_BLOCKS)
 
 
 def resolve(name: str, device: torch.device, rule: str | None = rules.HELD) -> MaskedBackend:

@@ -25,7 +25,7 @@ class CpuBackend(MaskedBackend):
 
     def __init__(self, kernels: CpuKernels) -> None:
         self.kernels, self.layer_kernels = kernels, CpuLayerKernels(kernels)
-        self.autocast_convolver = CpuLayerKernels(kernels, casts_weight=True)
+        self.autocast_kernels = CpuLayerKernels(kernels, casts_weight=True)
         self.timings = Timings(kernels.path)
 
     def objection(self, weight: Tensor) -> str | None:
@@ -135,29 +135,29 @@ class CpuBackend(MaskedBackend):
         """Guards against a miscompiled library, on small integers for which fp32 is exact."""
         generator = torch.Generator().manual_seed(0)
         weight, x, dy, bias = (
-            torch.randint(-9, 10, shape, generator=generator, dtype=torch.float32, device="cpu")
-            for shape in ((38, 263), (99, 263), (99, 38), (38,))
+            torch.randint(-9, 10, sizes, generator=generator, dtype=torch.float32, device="cpu")
+            for sizes in ((38, 263), (99, 263), (99, 38), (38,))
         )
-        p, pattern = ConvShape(99, 1, 263, 38), NM(2, 4, transposable=True)
+        shape, pattern = ConvShape(99, 1, 263, 38), NM(2, 4, transposable=True)
         pruned = MASKED.pruned(weight, pattern)
-        one_token = self.layer_kernels.fixed(pruned, False)(p._replace(batch=1), x[:1], None)
+        one_token = self.layer_kernels.fixed(pruned, False)(shape._replace(batch=1), x[:1], None)
         ranked = weight.flatten(), 999, weight.flatten() < 5
         for part, ours, expected in (
             ("mask", self.pruned(weight, pattern), pruned),
             (
                 "forward",
-                self.layer_kernels.forward(p, x, pruned, bias),
+                self.layer_kernels.forward(shape, x, pruned, bias),
                 x.double() @ pruned.double().T + bias,
             ),
             (
                 "input gradient",
-                self.layer_kernels.back(p, dy, pruned, None),
+                self.layer_kernels.back(shape, dy, pruned, None),
                 dy.double() @ pruned.double(),
             ),
             ("rank", self.top(*ranked), MASKED.top(*ranked)),
             ("one token", one_token, x[:1].double() @ pruned.double().T),
             *self._convolution_trials(generator),
-            *self._bf16_trials(p, x.bfloat16(), dy.bfloat16(), pruned),
+            *self._bf16_trials(shape, x.bfloat16(), dy.bfloat16(), pruned),
         ):
             if not torch.equal(ours.double(), expected.double()):
                 raise BackendError(
@@ -166,21 +166,21 @@ class CpuBackend(MaskedBackend):
                 )
 
     def _bf16_trials(
-        self, p: ConvShape, x: Tensor, dy: Tensor, pruned: Tensor
+        self, shape: ConvShape, x: Tensor, dy: Tensor, pruned: Tensor
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
         for part, weight in (("strips", pruned), ("lists", pruned * (pruned > 7))):
-            y = self.autocast_convolver.forward(p, x, weight, None)
+            y = self.autocast_kernels.forward(shape, x, weight, None)
             yield f"bf16 {part}", y, (x.double() @ weight.double().T).bfloat16()
-        sampled = self.autocast_convolver.weight_gradient(p, dy, x, pruned != 0)
+        sampled = self.autocast_kernels.weight_gradient(shape, dy, x, pruned != 0)
         yield "bf16 gradient", sampled, dy.double().T @ x.double() * (pruned != 0)
 
     def _convolution_trials(
         self, generator: torch.Generator
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
-        p = ConvShape(3, 1, 9, 7, (7, 12), (4, 12), (3, 3), (2, 1), (1, 1), (1, 1))
+        shape = ConvShape(3, 1, 9, 7, (7, 12), (4, 12), (3, 3), (2, 1), (1, 1), (1, 1))
         x, dy, weight = (
-            torch.randint(-9, 10, shape, generator=generator, dtype=torch.float64, device="cpu")
-            for shape in (p.input_shape, p.output_shape, p.weight_shape)
+            torch.randint(-9, 10, sizes, generator=generator, dtype=torch.float64, device="cpu")
+            for sizes in (shape.input_shape, shape.output_shape, shape.weight_shape)
         )
         mask = weight > 7
         for part, first, second in (
@@ -188,10 +188,10 @@ class CpuBackend(MaskedBackend):
             ("back", dy, weight * mask),
             ("weight_gradient", dy, x),
         ):
-            ours = getattr(self.layer_kernels, part)(p, first.float(), second.float(), None)
-            yield f"convolution, {part}", ours, getattr(STOCK, part)(p, first, second, None)
-        sampled = self.layer_kernels.weight_gradient(p, dy.float(), x.float(), mask)
-        yield "sampled gradient", sampled, STOCK.weight_gradient(p, dy, x, None) * mask
+            ours = getattr(self.layer_kernels, part)(shape, first.float(), second.float(), None)
+            yield f"convolution, {part}", ours, getattr(STOCK, part)(shape, first, second, None)
+        sampled = self.layer_kernels.weight_gradient(shape, dy.float(), x.float(), mask)
+        yield "sampled gradient", sampled, STOCK.weight_gradient(shape, dy, x, None) * mask
 
 
 def _plain(first: Tensor, *others: Tensor | None, mask: Tensor | None = None) -> bool:

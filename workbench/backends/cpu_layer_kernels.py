@@ -23,64 +23,64 @@ class CpuLayerKernels(LayerKernels):
 
     def __init__(self, kernels: CpuKernels, casts_weight: bool = False) -> None:
         self.kernels, self.casts_weight = kernels, casts_weight
+        self._dtype = torch.bfloat16 if casts_weight else None  # None for the weight's own
 
-    def forward(self, p: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.multiply(p, x, self.pack(p, weight, False, brief=True), bias, False)
+    def forward(self, shape: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.multiply(shape, x, self.pack(shape, weight, False, brief=True), bias, False)
 
-    def back(self, p: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.multiply(p, dy, self.pack(p, weight, True, brief=True), bias, True)
+    def back(self, shape: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.multiply(shape, dy, self.pack(shape, weight, True, brief=True), bias, True)
 
     def fixed(self, weight: Tensor, back: bool) -> Fixed:
         packed: list[Tensor] = []
-        dtype = self._multiplied_in(weight)
+        dtype = self._dtype or weight.dtype
         for_one_token = functools.cache(lambda: self.kernels.pack_vector(weight.to(dtype)))
 
-        def product(p: ConvShape, x: Tensor, bias: Tensor | None) -> Tensor:
-            if not p.kernel and p.batch == 1 and (vector := for_one_token()) is not None:
-                return self.kernels.vector_product(x, vector, p.outputs, bias)
+        def product(shape: ConvShape, x: Tensor, bias: Tensor | None) -> Tensor:
+            if not shape.kernel and shape.batch == 1 and (vector := for_one_token()) is not None:
+                return self.kernels.vector_product(x, vector, shape.outputs, bias)
             if not packed:
-                packed.append(self.pack(p, weight, back))
-            return self.multiply(p, x, packed[0], bias, back)
+                packed.append(self.pack(shape, weight, back))
+            return self.multiply(shape, x, packed[0], bias, back)
 
         return product
 
-    def pack(self, p: ConvShape, weight: Tensor, back: bool, brief: bool = False) -> Tensor:
-        dtype = self._multiplied_in(weight)
-        if not p.kernel:
+    def pack(self, shape: ConvShape, weight: Tensor, back: bool, brief: bool = False) -> Tensor:
+        dtype = self._dtype or weight.dtype
+        if not shape.kernel:
             return self.kernels.pack(weight.T if back else weight, dtype, brief)
-        return self.kernels.pack_convolution(p, self._plain(weight), back, dtype, brief)
-
-    def _multiplied_in(self, weight: Tensor) -> torch.dtype:
-        return torch.bfloat16 if self.casts_weight else weight.dtype
+        return self.kernels.pack_convolution(shape, self._plain(weight), back, dtype, brief)
 
     def multiply(
-        self, p: ConvShape, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
+        self, shape: ConvShape, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
     ) -> Tensor:
-        if not p.kernel:
-            return self.kernels.product(x, packed, p.inputs if back else p.outputs, bias)
-        y = self.kernels.convolve(p, self._plain(x), packed, bias, back)
+        if not shape.kernel:
+            return self.kernels.product(x, packed, shape.inputs if back else shape.outputs, bias)
+        y = self.kernels.convolve(shape, self._plain(x), packed, bias, back)
         if _has_channels_last(x):
             y = self.kernels.transpose(y.flatten(2)).unflatten(1, y.shape[2:]).movedim(-1, 1)
         return y
 
-    def weight_gradient(self, p: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    def weight_gradient(
+        self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
+    ) -> Tensor:
         mask = None if mask is None else mask.contiguous()
-        if p.kernel:
+        if shape.kernel:
             sums = self.kernels.convolution_weight_gradient(
-                p, self._plain(dy), self._plain(x), mask
+                shape, self._plain(dy), self._plain(x), mask
             )
         elif mask is not None or self._beats_stock(dy, x):
             sums = self.kernels.weight_gradient(dy, x, mask)
         else:
-            return super().weight_gradient(p, dy, x, None)
+            return super().weight_gradient(shape, dy, x, None)
         return sums if self.casts_weight else sums.to(x.dtype)
 
     def with_bias_gradient(
-        self, p: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
+        self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        if p.kernel or (mask is None and not self._beats_stock(dy, x)):
-            return super().with_bias_gradient(p, dy, x, mask)
-        dbias = dy.new_empty(p.outputs, dtype=torch.float32)
+        if shape.kernel or (mask is None and not self._beats_stock(dy, x)):
+            return super().with_bias_gradient(shape, dy, x, mask)
+        dbias = dy.new_empty(shape.outputs, dtype=torch.float32)
         dweight = self.kernels.weight_gradient(
             dy, x, None if mask is None else mask.contiguous(), dbias
         )
@@ -102,21 +102,22 @@ class CpuLayerKernels(LayerKernels):
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return self.kernels.mvue(dy.contiguous(), draws)
 
-    def estimated_gradient(self, p: ConvShape, dy: Tensor, x: Tensor) -> Tensor:
-        if p.kernel:  # the patches of an image cannot be read along their tokens
-            return self.weight_gradient(p, dy, x, None)
-        x, gradient = x.contiguous(), x.new_empty(p.weight_shape)
+    def drawn_gradient(self, shape: ConvShape, dy: Tensor, x: Tensor, seed: Tensor) -> Tensor:
+        dy = self.estimated(dy, seed)
+        if shape.kernel:  # the patches of an image cannot be read along their tokens
+            return self.weight_gradient(shape, dy, x, None)
+        x, gradient = x.contiguous(), x.new_empty(shape.weight_shape)
         band = max(_LEAST_BAND, _PACKED_AT_ONCE // len(x))
         for slopes, rows in zip(dy.T.split(band), gradient.split(band), strict=True):
             self.kernels.product_by_columns(x, self.kernels.pack(slopes), rows)
         return gradient
 
-    def scratch(self, p: ConvShape, layout: Layout) -> int:
-        weights = math.prod(p.weight_shape)
-        packed = max(self.kernels.packed_bytes(p, back) for back in (False, True))
-        each_thread = self.kernels.thread_bytes + _BYTES_PER_TAP * math.prod(p.kernel)
-        in_fp32 = 4 * weights if p.kernel or layout.dtype != torch.float32 else 0
-        copied = 0 if layout.contiguous else layout.dtype.itemsize * p.numbers
+    def scratch(self, shape: ConvShape, layout: Layout) -> int:
+        weights = math.prod(shape.weight_shape)
+        packed = max(self.kernels.packed_bytes(shape, back) for back in (False, True))
+        each_thread = self.kernels.thread_bytes + _BYTES_PER_TAP * math.prod(shape.kernel)
+        in_fp32 = 4 * weights if shape.kernel or layout.dtype != torch.float32 else 0
+        copied = 0 if layout.contiguous else layout.dtype.itemsize * shape.numbers
         own = max(packed, _BYTES_PER_SAMPLE * weights) + in_fp32 + copied
         return own + torch.get_num_threads() * each_thread
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from workbench.backends.dense import dense_weight_gradient
-from workbench.backends.mvue import estimate_rows
+from workbench.backends.mvue import draws_for, estimate_rows
 from workbench.native.conv_shape import ConvShape
 
 _aten = torch.ops.aten
-# A product by one weight, of the problem, the input and the bias.
+# A product by one weight, of the shape, the input and the bias.
 Fixed = Callable[[ConvShape, Tensor, Tensor | None], Tensor]
 
 
@@ -32,64 +32,74 @@ class Layout(NamedTuple):
 
 
 class LayerKernels:
-    """Also the base of each back end's own. All the tensors have the shapes that `p` says."""
+    """Also the base of each back end's own. All the tensors have the sizes that `shape` says."""
 
     name = "masked"
     takes_fp32 = True
     serves_again = True  # it holds nothing that is true of one call only
     casts_weight = False  # it takes an fp32 weight with bf16 inputs, and gives an fp32 gradient
 
-    def forward(self, p: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not p.kernel:
+    def forward(self, shape: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not shape.kernel:
             return torch.nn.functional.linear(x, weight, bias)
-        y = _aten.convolution(x, weight, bias, *_geometry(p, False, [0] * len(p.kernel)))
-        return y[(..., *map(slice, p.output_size))]
+        y = _aten.convolution(x, weight, bias, *_geometry(shape, False, [0] * len(shape.kernel)))
+        return y[(..., *map(slice, shape.output_size))]
 
-    def back(self, p: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not p.kernel:
+    def back(self, shape: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not shape.kernel:
             return torch.nn.functional.linear(dy, weight.T, bias)
-        return _aten.convolution(dy, weight, bias, *_geometry(p, True, _unreached(p)))
+        return _aten.convolution(dy, weight, bias, *_geometry(shape, True, _unreached(shape)))
 
-    def weight_gradient(self, p: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    def weight_gradient(
+        self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
+    ) -> Tensor:
         """Outside a `mask` the result may be anything."""
-        if not p.kernel:
+        if not shape.kernel:
             return dense_weight_gradient(dy, x)
-        if any(spare := [extra // s for extra, s in zip(_unreached(p), p.stride, strict=True)]):
+        if any(
+            spare := [extra // s for extra, s in zip(_unreached(shape), shape.stride, strict=True)]
+        ):
             dy = torch.nn.functional.pad(dy, [n for after in spare[::-1] for n in (0, after)])
-        weight = x.new_empty(()).expand(p.weight_shape)  # only its shape is read
-        geometry = _geometry(p, False, [0] * len(p.kernel))
+        weight = x.new_empty(()).expand(shape.weight_shape)  # only its shape is read
+        geometry = _geometry(shape, False, [0] * len(shape.kernel))
         return _aten.convolution_backward(dy, x, weight, None, *geometry, [False, True, False])[1]
 
     def with_bias_gradient(
-        self, p: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
+        self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        return self.weight_gradient(p, dy, x, mask), bias_gradient(dy)
+        return self.weight_gradient(shape, dy, x, mask), bias_gradient(dy)
 
     def fixed(self, weight: Tensor, back: bool) -> Fixed:
         """`forward` or `back` by a weight that will not change, and so may be packed once."""
         product = self.back if back else self.forward
-        return lambda p, x, bias: product(p, x, weight, bias)
+        return lambda shape, x, bias: product(shape, x, weight, bias)
 
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         """MVUE's 2:4 estimate of dy: (tokens, features)."""
         return estimate_rows(dy, draws)
 
-    def estimated_gradient(self, p: ConvShape, dy: Tensor, x: Tensor) -> Tensor:
-        """The whole weight gradient, of a dy that is such an estimate."""
-        return self.weight_gradient(p, dy, x, None)
+    def estimated(self, dy: Tensor, seed: Tensor) -> Tensor:
+        """The same of dy: (batch, channels, *axes), with its draws made from `seed`."""
+        tokens = dy.detach().movedim(1, -1)
+        rows = tokens.flatten(0, -2)
+        return self.estimate(rows, draws_for(rows, seed)).view(tokens.shape).movedim(-1, 1)
 
-    def scratch(self, p: ConvShape, layout: Layout) -> int:
+    def drawn_gradient(self, shape: ConvShape, dy: Tensor, x: Tensor, seed: Tensor) -> Tensor:
+        """The whole weight gradient, of that estimate of dy."""
+        return self.weight_gradient(shape, self.estimated(dy, seed), x, None)
+
+    def scratch(self, shape: ConvShape, layout: Layout) -> int:
         """The most bytes that any of the three holds at once, beside its operands and result."""
-        if not p.kernel:
-            return 0 if layout.dtype.itemsize > 2 else layout.width * p.numbers
+        if not shape.kernel:
+            return 0 if layout.dtype.itemsize > 2 else layout.width * shape.numbers
         # torch reorders every operand, and for some shapes unfolds the input.
-        unfolded = p.tokens * p.groups * p.inputs * math.prod(p.kernel)
-        return layout.width * (2 * p.numbers + unfolded)
+        unfolded = shape.tokens * shape.groups * shape.inputs * math.prod(shape.kernel)
+        return layout.width * (2 * shape.numbers + unfolded)
 
 
-def stock_gradients(p: ConvShape, dy: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
+def stock_gradients(shape: ConvShape, dy: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
     """Both of a convolution's, as autograd makes them, which is faster than one by one."""
-    geometry = _geometry(p, False, [0] * len(p.kernel))
+    geometry = _geometry(shape, False, [0] * len(shape.kernel))
     return _aten.convolution_backward(dy, x, weight, None, *geometry, [True, True, False])[:2]
 
 
@@ -97,13 +107,15 @@ def bias_gradient(dy: Tensor) -> Tensor:
     return dy.sum([0, *range(2, dy.ndim)])
 
 
-def _geometry(p: ConvShape, transposed: bool, output_padding: list[int]) -> tuple[object, ...]:
-    return p.stride, p.padding, p.dilation, transposed, output_padding, p.groups
+def _geometry(shape: ConvShape, transposed: bool, output_padding: list[int]) -> tuple[object, ...]:
+    return shape.stride, shape.padding, shape.dilation, transposed, output_padding, shape.groups
 
 
-def _unreached(p: ConvShape) -> list[int]:
+def _unreached(shape: ConvShape) -> list[int]:
     """How far each axis of the padded input goes on after the last output's window."""
-    axes = zip(p.input_size, p.padding, p.output_size, p.stride, p.spans, strict=True)
+    axes = zip(
+        shape.input_size, shape.padding, shape.output_size, shape.stride, shape.spans, strict=True
+    )
     return [size + 2 * pad - (count - 1) * step - span for size, pad, count, step, span in axes]
 
 

@@ -14,8 +14,8 @@ from workbench.benchmarks.dense_rivals import with_onednn
 from workbench.benchmarks.layers import layer_case
 from workbench.benchmarks.steps import rigl_case, step_case
 from workbench.nn import SemiSparseActivationLinear
-from workbench.nn.dispatch.layer_config import LayerConfig
-from workbench.nn.ops.functional import sparse_linear
+from workbench.nn.ops.config import LayerConfig
+from workbench.nn.ops.layer import sparse_linear
 from workbench.patterns import make_mask
 from workbench.training.metrics.rivals import speed_limit
 

@@ -89,10 +89,10 @@ class CpuKernels:
             self._kept.buffer, self._kept.size = self._buffer(size, False), size
         return self._kept.buffer
 
-    def packed_bytes(self, p: ConvShape, back: bool) -> int:
-        if p.kernel:
-            return self._library.wb_convolution_packed_bytes(_struct(p, torch.float32), back)
-        return self._matrix_bytes(*p.weight_shape[:: -1 if back else 1])
+    def packed_bytes(self, shape: ConvShape, back: bool) -> int:
+        if shape.kernel:
+            return self._library.wb_convolution_packed_bytes(_struct(shape, torch.float32), back)
+        return self._matrix_bytes(*shape.weight_shape[:: -1 if back else 1])
 
     def force_tile(self, tile: int) -> None:
         self._library.wb_force_tile(tile)
@@ -170,27 +170,27 @@ class CpuKernels:
         return result
 
     def pack_convolution(
-        self, p: ConvShape, weight: Tensor, back: bool, dtype: torch.dtype, brief: bool
+        self, shape: ConvShape, weight: Tensor, back: bool, dtype: torch.dtype, brief: bool
     ) -> Tensor:
-        packed = self._buffer(self.packed_bytes(p, back), brief)
+        packed = self._buffer(self.packed_bytes(shape, back), brief)
         self._call(
-            "wb_pack_convolution", _struct(p, dtype), back, weight, _TYPES[weight.dtype], packed
+            "wb_pack_convolution", _struct(shape, dtype), back, weight, _TYPES[weight.dtype], packed
         )
         return packed
 
     def convolve(
-        self, p: ConvShape, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
+        self, shape: ConvShape, x: Tensor, packed: Tensor, bias: Tensor | None, back: bool
     ) -> Tensor:
-        y = x.new_empty(p.input_shape if back else p.output_shape)
+        y = x.new_empty(shape.input_shape if back else shape.output_shape)
         name = "wb_convolve_back" if back else "wb_convolve"
-        self._call(name, _struct(p, x.dtype), x, packed, _widened(bias), y)
+        self._call(name, _struct(shape, x.dtype), x, packed, _widened(bias), y)
         return y
 
     def convolution_weight_gradient(
-        self, p: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
+        self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
     ) -> Tensor:
-        gradient = x.new_empty(p.weight_shape, dtype=torch.float32)
-        self._call("wb_convolution_weight_gradient", _struct(p, x.dtype), dy, x, mask, gradient)
+        gradient = x.new_empty(shape.weight_shape, dtype=torch.float32)
+        self._call("wb_convolution_weight_gradient", _struct(shape, x.dtype), dy, x, mask, gradient)
         return gradient
 
     def select(
@@ -285,6 +285,6 @@ def _by_rows(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def _struct(p: ConvShape, dtype: torch.dtype) -> ctypes.Array[c_int64]:
-    fields = [*p.fields(), _TYPES[dtype]]
+def _struct(shape: ConvShape, dtype: torch.dtype) -> ctypes.Array[c_int64]:
+    fields = [*shape.fields(), _TYPES[dtype]]
     return (c_int64 * len(fields))(*fields)

@@ -7,8 +7,8 @@ from workbench import backends
 from workbench._errors import InputError, warn
 from workbench.backends import rules
 from workbench.nn.dispatch.cache import DispatchCache
-from workbench.nn.dispatch.layer_config import LayerConfig
 from workbench.nn.modules import accelerated
+from workbench.nn.ops.config import LayerConfig
 from workbench.patterns import NM, Unstructured
 from workbench.sparsity.engine import watch
 from workbench.sparsity.selection.candidates import select
@@ -43,10 +43,9 @@ def serve(model: nn.Module, backend: str) -> None:
             if why := reason or accelerated.objection(module):
                 left.append(f"{candidate.name} ({why})")
                 continue
-            link = DispatchCache(weight, packs_once=True)
-            accelerated.accelerate(
-                module, name, LayerConfig(backend, rule or rules.HELD, link=link)
-            )
+            cache = DispatchCache(weight, packs_once=True)
+            config = LayerConfig(backend, rule or rules.HELD, cache=cache)
+            accelerated.accelerate(module, name, config)
             served += 1
     if left:
         warn(f"these sparse weights stay on stock torch: {', '.join(left)}.")

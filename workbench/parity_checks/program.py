@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from workbench._errors import BackendError
 from workbench.backends import rules
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
-from workbench.nn.dispatch.layer_config import LayerConfig
-from workbench.nn.modules.accelerated import geometry
+from workbench.nn.modules.accelerated import convolution_args
+from workbench.nn.ops.config import LayerConfig
 from workbench.parity_checks.case import Case
 from workbench.parity_checks.compare import Named, Tolerance, compare, rounding
 from workbench.parity_checks.trial import noise
@@ -100,16 +100,16 @@ def _write(case: Case, folder: Path, dtype: torch.dtype) -> tuple[Named, int]:
 
 def _describe(layer: Any, x: Tensor) -> tuple[str, int]:
     if isinstance(layer, nn.Linear):
-        kind, spec, x = "linear", LayerConfig().spec(), x.reshape(-1, x.shape[-1])
+        kind, args, x = "linear", LayerConfig().args(), x.reshape(-1, x.shape[-1])
     else:
         kind = "transposed" if layer.transposed else "convolution"
-        spec = LayerConfig().spec(*geometry(layer))
+        args = convolution_args(layer, LayerConfig(), layer.output_padding)
         x = x if x.ndim == layer.weight.ndim else x[None]
-    p = spec.problem(x.shape, layer.weight.shape)
-    after = [0] * (3 - len(spec.after)) + list(spec.after)
-    words = ["workbench-parity", FORMAT, kind, spec.padding_mode, *p.fields(), *after]
-    fan = layer.weight.numel() // p.groups // min(p.inputs, p.outputs)
-    return " ".join(map(str, words)) + "\n", max(p.tokens, fan)
+    shape = args.conv_shape(x.shape, layer.weight.shape)
+    after = [0] * (3 - len(args.after)) + list(args.after)
+    words = ["workbench-parity", FORMAT, kind, args.padding_mode, *shape.fields(), *after]
+    fan = layer.weight.numel() // shape.groups // min(shape.inputs, shape.outputs)
+    return " ".join(map(str, words)) + "\n", max(shape.tokens, fan)
 
 
 def _read(path: Path, like: Tensor | None) -> Tensor | None:

@@ -83,7 +83,7 @@ class Choice(Loader):
         rule: str,
         key: str,
         density: str | None,
-        p: ConvShape,
+        shape: ConvShape,
         dtype: torch.dtype,
         course: Callable[[], Course],
         earlier: tuple[str, str | None] | None,
@@ -93,10 +93,10 @@ class Choice(Loader):
         if requested == "auto" and earlier and (verdict := self._named(rule, *earlier)):
             return verdict
         if (verdict := self._for_layers.get((requested, key, density))) is None:
-            verdict = self._decide(requested, rule, dtype, p.tokens, course)
+            verdict = self._decide(requested, rule, dtype, shape.tokens, course)
             self._for_layers[requested, key, density] = verdict
-            topic = p.weight_shape if dtype in ELEMENTS else dtype
-            self._say_if_stock(requested, rule, verdict, topic, p.weight_shape)
+            topic = shape.weight_shape if dtype in ELEMENTS else dtype
+            self._say_if_stock(requested, rule, verdict, topic, shape.weight_shape)
         return verdict
 
     def forget_density(self, density: str) -> None:

@@ -38,15 +38,15 @@ class Lowered(LayerKernels):
         both_ways = rule == rules.HELD_BOTH_WAYS
         self._forward, self._back = both_ways or not transposed, both_ways or transposed
 
-    def forward(self, p: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(self, shape: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._forward:
-            return super().forward(p, x, weight.to(x.dtype), bias)
-        return _forward(p, x, self._by(weight, p.groups, x.dtype, back=False), bias)
+            return super().forward(shape, x, weight.to(x.dtype), bias)
+        return _forward(shape, x, self._by(weight, shape.groups, x.dtype, back=False), bias)
 
-    def back(self, p: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def back(self, shape: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._back:
-            return super().back(p, dy, weight.to(dy.dtype), bias)
-        return _back(p, dy, self._by(weight, p.groups, dy.dtype, back=True), bias)
+            return super().back(shape, dy, weight.to(dy.dtype), bias)
+        return _back(shape, dy, self._by(weight, shape.groups, dy.dtype, back=True), bias)
 
     def fixed(self, weight: Tensor, back: bool) -> Fixed:
         @functools.cache
@@ -54,20 +54,24 @@ class Lowered(LayerKernels):
             matrices = map(_matrix, weight.chunk(groups))
             return [self._backend.packed_once((m.T if back else m).contiguous()) for m in matrices]
 
-        return lambda p, x, bias: (_back if back else _forward)(p, x, packed(p.groups), bias)
+        return lambda shape, x, bias: (_back if back else _forward)(
+            shape, x, packed(shape.groups), bias
+        )
 
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return self._backend.estimate(dy, draws)
 
-    def drawn_gradient(self, p: ConvShape, dy: Tensor, x: Tensor, seed: Tensor) -> Tensor:
+    def drawn_gradient(self, shape: ConvShape, dy: Tensor, x: Tensor, seed: Tensor) -> Tensor:
         """MVUE's weight gradient. The estimate's transpose is 2:4, and takes the weight's place."""
-        groups = enumerate(zip(_by_token(p, dy), x.chunk(p.groups, 1), strict=True))
+        groups = enumerate(zip(_by_token(shape, dy), x.chunk(shape.groups, 1), strict=True))
         parts = [
-            self._operands.drawn_gradient(own, _unfolded(p, images), seed, group * p.outputs)
+            self._operands.drawn_gradient(
+                own, _unfolded(shape, images), seed, group * shape.outputs
+            )
             for group, (own, images) in groups
         ]
-        by_tap = _joined(parts, 0).unflatten(1, (*p.kernel, -1))
-        return by_tap[..., : p.inputs].movedim(-1, 1)
+        by_tap = _joined(parts, 0).unflatten(1, (*shape.kernel, -1))
+        return by_tap[..., : shape.inputs].movedim(-1, 1)
 
     def _by(self, weight: Tensor, groups: int, dtype: torch.dtype, back: bool) -> list[Product]:
         how = dtype, self._trusted, self._training
@@ -78,30 +82,30 @@ class Lowered(LayerKernels):
 
         return reuse.once(self._backend.gpu, weight, (self.name, groups, back, *how), prepare)
 
-    def scratch(self, p: ConvShape, layout: Layout) -> int:
-        columns = round_up(math.prod(p.kernel) * round_up(p.inputs, 4), BLOCK)
-        rows, tokens = round_up(p.outputs, BLOCK), round_up(p.tokens, 8)
-        padded = p.batch * p.groups * round_up(p.inputs, 4) * math.prod(_reach(p))
+    def scratch(self, shape: ConvShape, layout: Layout) -> int:
+        columns = round_up(math.prod(shape.kernel) * round_up(shape.inputs, 4), BLOCK)
+        rows, tokens = round_up(shape.outputs, BLOCK), round_up(shape.tokens, 8)
+        padded = shape.batch * shape.groups * round_up(shape.inputs, 4) * math.prod(_reach(shape))
         # Each operand is made, and then copied to be padded or cropped.
-        own = 4 * tokens * (columns + p.groups * rows) + 8 * padded + 12 * rows * columns
-        return max(own, super().scratch(p, layout))
+        own = 4 * tokens * (columns + shape.groups * rows) + 8 * padded + 12 * rows * columns
+        return max(own, super().scratch(shape, layout))
 
 
-def _forward(p: ConvShape, x: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
-    biases = [None] * p.groups if bias is None else bias.chunk(p.groups)
-    groups = zip(products, x.chunk(p.groups, 1), biases, strict=True)
-    parts = [product(_unfolded(p, own), shift) for product, own, shift in groups]
-    return _joined(parts).view(p.batch, *p.output_size, -1).movedim(-1, 1)
+def _forward(shape: ConvShape, x: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
+    biases = [None] * shape.groups if bias is None else bias.chunk(shape.groups)
+    groups = zip(products, x.chunk(shape.groups, 1), biases, strict=True)
+    parts = [product(_unfolded(shape, own), shift) for product, own, shift in groups]
+    return _joined(parts).view(shape.batch, *shape.output_size, -1).movedim(-1, 1)
 
 
-def _back(p: ConvShape, dy: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
-    groups = zip(products, _by_token(p, dy), strict=True)
-    dx = _joined([_folded(p, product(own, None)) for product, own in groups])
+def _back(shape: ConvShape, dy: Tensor, products: list[Product], bias: Tensor | None) -> Tensor:
+    groups = zip(products, _by_token(shape, dy), strict=True)
+    dx = _joined([_folded(shape, product(own, None)) for product, own in groups])
     return (dx if bias is None else dx + bias).to(dy.dtype).movedim(-1, 1)
 
 
-def _by_token(p: ConvShape, dy: Tensor) -> tuple[Tensor, ...]:
-    return dy.movedim(1, -1).flatten(0, -2).chunk(p.groups, 1)
+def _by_token(shape: ConvShape, dy: Tensor) -> tuple[Tensor, ...]:
+    return dy.movedim(1, -1).flatten(0, -2).chunk(shape.groups, 1)
 
 
 def _joined(parts: list[Tensor], axis: int = -1) -> Tensor:
@@ -113,28 +117,40 @@ def _matrix(weight: Tensor) -> Tensor:
     return (pad(last, (0, missing)) if missing else last).flatten(1)
 
 
-def _reach(p: ConvShape) -> list[int]:
-    return [size + 2 * padding for size, padding in zip(p.input_size, p.padding, strict=True)]
+def _reach(shape: ConvShape) -> list[int]:
+    return [
+        size + 2 * padding for size, padding in zip(shape.input_size, shape.padding, strict=True)
+    ]
 
 
-def _unfolded(p: ConvShape, x: Tensor) -> Tensor:
+def _unfolded(shape: ConvShape, x: Tensor) -> Tensor:
     """(tokens, taps * channels)."""
-    amounts = [0, -p.inputs % 4, *(n for padding in p.padding[::-1] for n in (padding, padding))]
+    amounts = [
+        0,
+        -shape.inputs % 4,
+        *(n for padding in shape.padding[::-1] for n in (padding, padding)),
+    ]
     x = pad(x.movedim(1, -1), amounts) if any(amounts) else x.movedim(1, -1)
-    for axis, span in enumerate(p.spans):
-        windows = x.unfold(axis + 1, span, p.stride[axis]).narrow(axis + 1, 0, p.output_size[axis])
-        x = windows[..., :: p.dilation[axis]]
-    return x.movedim(len(p.kernel) + 1, -1).reshape(p.tokens, -1)
+    for axis, span in enumerate(shape.spans):
+        windows = x.unfold(axis + 1, span, shape.stride[axis]).narrow(
+            axis + 1, 0, shape.output_size[axis]
+        )
+        x = windows[..., :: shape.dilation[axis]]
+    return x.movedim(len(shape.kernel) + 1, -1).reshape(shape.tokens, -1)
 
 
-def _folded(p: ConvShape, columns: Tensor) -> Tensor:
+def _folded(shape: ConvShape, columns: Tensor) -> Tensor:
     """The adjoint of `_unfolded`, with channels last. Overlapping windows are summed in fp32."""
-    if not p.kernel:
-        return columns[:, : p.inputs]
-    taps = columns.view(p.batch, *p.output_size, math.prod(p.kernel), -1)[..., : p.inputs]
-    sums = taps.new_zeros(p.batch, *_reach(p), p.inputs, dtype=torch.float32)
-    for tap, place in zip(taps.unbind(-2), itertools.product(*map(range, p.kernel)), strict=True):
-        axes = zip(place, p.dilation, p.stride, p.output_size, strict=True)
+    if not shape.kernel:
+        return columns[:, : shape.inputs]
+    taps = columns.view(shape.batch, *shape.output_size, math.prod(shape.kernel), -1)[
+        ..., : shape.inputs
+    ]
+    sums = taps.new_zeros(shape.batch, *_reach(shape), shape.inputs, dtype=torch.float32)
+    for tap, place in zip(
+        taps.unbind(-2), itertools.product(*map(range, shape.kernel)), strict=True
+    ):
+        axes = zip(place, shape.dilation, shape.stride, shape.output_size, strict=True)
         sums[:, *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes)] += tap
-    inner = zip(p.padding, p.input_size, strict=True)
+    inner = zip(shape.padding, shape.input_size, strict=True)
     return sums[:, *(slice(padding, padding + size) for padding, size in inner)]

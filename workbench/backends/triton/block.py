@@ -29,26 +29,28 @@ class BlockLayerKernels(LayerKernels):
         self._products, self._gpu, self._side = block_products, gpu, side
         self.casts_weight = wide
 
-    def forward(self, p: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(self, shape: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         with self._gpu.selected():
             packed = self._products.pack(weight, self._side, x.dtype)
             return self._products.multiply(x, packed, bias)
 
-    def back(self, p: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.forward(p, dy, weight.T, bias)
+    def back(self, shape: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.forward(shape, dy, weight.T, bias)
 
-    def weight_gradient(self, p: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
+    def weight_gradient(
+        self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
+    ) -> Tensor:
         """The mask decides here, and not the weight: a block that has just grown is all zero."""
         dtype = torch.float32 if self.casts_weight else x.dtype
         if mask is None:
-            return super().weight_gradient(p, dy, x, None).to(dtype)
+            return super().weight_gradient(shape, dy, x, None).to(dtype)
         with self._gpu.selected():
             return self._products.sampled_gradient(dy, x, mask, self._side, dtype)
 
     def fixed(self, weight: Tensor, back: bool) -> Fixed:
         packed = {}
 
-        def product(p: ConvShape, x: Tensor, bias: Tensor | None) -> Tensor:
+        def product(shape: ConvShape, x: Tensor, bias: Tensor | None) -> Tensor:
             with self._gpu.selected():
                 if x.dtype not in packed:
                     matrix = weight.T if back else weight
@@ -57,13 +59,13 @@ class BlockLayerKernels(LayerKernels):
 
         return product
 
-    def scratch(self, p: ConvShape, layout: Layout) -> int:
-        padded = round_up(p.outputs, self._side) * round_up(p.inputs, self._side)
+    def scratch(self, shape: ConvShape, layout: Layout) -> int:
+        padded = round_up(shape.outputs, self._side) * round_up(shape.inputs, self._side)
         parts = self._products.parts_of_gradient(
-            p.tokens, padded // self._side**2, self._gpu.device
+            shape.tokens, padded // self._side**2, self._gpu.device
         )
         # The tiles, or else the partial sums and their total; and a copy of each operand.
-        return 4 * (parts + 1) * padded + 2 * p.numbers
+        return 4 * (parts + 1) * padded + 2 * shape.numbers
 
 
 class BlockBackend(GpuBackend):
@@ -80,7 +82,7 @@ class BlockBackend(GpuBackend):
     def build_id(self) -> str:
         return build_id()
 
-    def convolver_for(self, rule: str, wide: bool) -> BlockLayerKernels:
+    def layer_kernels_for(self, rule: str, wide: bool) -> BlockLayerKernels:
         return BlockLayerKernels(self.gpu, rules.BLOCKS.get(rule, min(rules.SIDES)), wide)
 
     def objection(self, weight: Tensor) -> str | None:
@@ -107,18 +109,20 @@ class BlockBackend(GpuBackend):
         seven live ones, which is more than the pipeline has stages. `source` is the weight's."""
         generator = torch.Generator().manual_seed(0)
         weight, x, dy, bias = (
-            torch.randint(-1, 2, shape, generator=generator, dtype=torch.float32, device="cpu")
-            for shape in ((size, size), (tokens, size), (tokens, size), (size,))
+            torch.randint(-1, 2, sizes, generator=generator, dtype=torch.float32, device="cpu")
+            for sizes in ((size, size), (tokens, size), (tokens, size), (size,))
         )
         tile = torch.arange(size, device="cpu") // side
         mask = tile[:, None] > (3 * tile + 2) % 8
         weight *= mask
         expected = x @ weight.T + bias, dy @ weight, dy.T @ x * mask
-        p, device = ConvShape(tokens, 1, size, size), self.gpu.device
+        shape, device = ConvShape(tokens, 1, size, size), self.gpu.device
         x, dy, bias = (t.to(device, dtype) for t in (x, dy, bias))
         ours, weight = BlockLayerKernels(self.gpu, side, source != dtype), weight.to(device, source)
         kind = f"{side}x{side}, {source} to {dtype}"
-        self.require_equal(ours.forward(p, x, weight, bias), expected[0], f"forward, {kind}")
-        self.require_equal(ours.back(p, dy, weight, None), expected[1], f"input gradient, {kind}")
-        sampled = ours.weight_gradient(p, dy, x, mask.to(device))
+        self.require_equal(ours.forward(shape, x, weight, bias), expected[0], f"forward, {kind}")
+        self.require_equal(
+            ours.back(shape, dy, weight, None), expected[1], f"input gradient, {kind}"
+        )
+        sampled = ours.weight_gradient(shape, dy, x, mask.to(device))
         self.require_equal(sampled, expected[2], f"weight gradient, {kind}")

@@ -1,19 +1,19 @@
 """The classes that `wb.sparsify` gives a layer whose weight already holds its zeros."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workbench.nn.dispatch.layer_config import LayerConfig
-from workbench.nn.modules import attention as _attention
-from workbench.nn.modules import reclass
-from workbench.nn.ops import layer as _layer_ops
-from workbench.nn.ops.functional import layer_product, sparse_linear
+from workbench.nn.arguments import OpArgs
+from workbench.nn.modules import attention, reclass
+from workbench.nn.ops.config import LayerConfig
+from workbench.nn.ops.layer import layer_product, sparse_linear
+from workbench.nn.ops.stock import fits
 
-_STOCK_SETUP = LayerConfig()
+_STOCK_CONFIG = LayerConfig()
 
 
 class Accelerated(nn.Module):
@@ -21,14 +21,8 @@ class Accelerated(nn.Module):
 
     _sparse: dict[str, LayerConfig]  # by the name of the weight
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_sparse_backend" in state:  # an older pickle
-            older = (state.pop(f"_sparse_{key}", None) for key in ("backend", "rule", "backward"))
-            state["_sparse"] = {"weight": LayerConfig(*older)}
-        super().__setstate__(state)
-
     def extra_repr(self) -> str:
-        once = [setup.backend for setup in self._sparse.values() if setup.link.packs_once]
+        once = [config.backend for config in self._sparse.values() if config.cache.packs_once]
         notes = super().extra_repr(), *(f"packed once for {backend}" for backend in once[:1])
         return ", ".join(filter(None, notes))
 
@@ -51,45 +45,42 @@ class SparseConv1D(Accelerated):
 
 class SparseConvolution(Accelerated):
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y = _convolve(self, input, weight, bias, geometry(self))
+        y = _convolve(self, input, weight, bias, self.output_padding)
         return self._stock_class._conv_forward(self, input, weight, bias) if y is None else y
 
 
 class SparseTransposedConvolution(Accelerated):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         sizes = self.stride, self.padding, self.kernel_size, self.weight.ndim - 2, self.dilation
-        own = *geometry(self)[:-1], tuple(self._output_padding(input, output_size, *sizes))
+        extra = self._output_padding(input, output_size, *sizes)
         plain = self.padding_mode == "zeros"
-        y = _convolve(self, input, self.weight, self.bias, own) if plain else None
+        y = _convolve(self, input, self.weight, self.bias, extra) if plain else None
         return self._stock_class.forward(self, input, output_size) if y is None else y
 
 
-RuledConvolution = SparseConvolution  # its name in older pickles
-
-
 def _convolve(
-    layer: Any, x: Any, weight: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]
+    layer: Any, x: Any, weight: Tensor, bias: Tensor | None, output_padding: Sequence[int]
 ) -> Tensor | None:
     """None for an input that is left to torch, so that any error is torch's own."""
-    setup = layer._sparse["weight"]
-    spec = setup.spec(*geometry)
+    config = layer._sparse["weight"]
+    args = convolution_args(layer, config, output_padding)
     unbatched = isinstance(x, Tensor) and x.layout == torch.strided and x.ndim == weight.ndim - 1
     x = x[None] if unbatched else x
-    if not _layer_ops.fit(x, weight, bias, spec):
+    if not fits(x, weight, bias, args):
         return None
-    y = layer_product(x, weight, bias, spec, setup)
+    y = layer_product(x, weight, bias, args, config)
     return y[0] if unbatched else y
 
 
-def geometry(layer: Any) -> tuple[Any, ...]:
-    """A convolution's part of a Spec. Each padding is read from where the stock layer reads it."""
+def convolution_args(layer: Any, config: LayerConfig, output_padding: Sequence[int]) -> OpArgs:
+    """Each padding is read from where the stock layer reads it."""
     if layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
         before = after = tuple(layer.padding)
     else:
         amounts = layer._reversed_padding_repeated_twice
         before, after = tuple(amounts[-2::-2]), tuple(amounts[::-2])
-    axes = tuple(layer.stride), tuple(layer.dilation), before, after, tuple(layer.output_padding)
-    return layer.transposed, layer.groups, layer.padding_mode, *axes
+    axes = tuple(layer.stride), tuple(layer.dilation), before, after, tuple(output_padding)
+    return config.args(layer.transposed, layer.groups, layer.padding_mode, *axes)
 
 
 class SparseAttention(Accelerated):
@@ -105,15 +96,15 @@ class SparseAttention(Accelerated):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         inputs, masks = (query, key, value), (key_padding_mask, attn_mask)
-        if not _attention.takes(self, inputs, *masks, is_causal):
+        if not attention.takes(self, inputs, *masks, is_causal):
             rest = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             return self._stock_class.forward(self, *inputs, *rest)
 
         def project(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return sparse_linear(x, weight, bias, self._sparse.get(name, _STOCK_SETUP))
+            return sparse_linear(x, weight, bias, self._sparse.get(name, _STOCK_CONFIG))
 
         options = need_weights, average_attn_weights, is_causal
-        return _attention.attend(self, project, inputs, *masks, *options)
+        return attention.attend(self, project, inputs, *masks, *options)
 
 
 # For each stock class, ours, and the methods that must be the stock ones.
@@ -149,10 +140,9 @@ def objection(module: nn.Module) -> str | None:
     if (entry := _entry(cls)) is None:
         return f"no kernel for {cls.__name__}"
     stock, _, methods = entry
-    if any(
-        name in vars(module) or getattr(cls, name) is not getattr(stock, name) for name in methods
-    ):
-        return f"{cls.__name__} has its own forward"
+    for name in methods:
+        if name in vars(module) or getattr(cls, name) is not getattr(stock, name):
+            return f"{cls.__name__} has its own forward"
     return None
 
 
@@ -164,19 +154,17 @@ def takes_backward_rule(module: nn.Module) -> bool:
     )
 
 
-def accelerate(module: nn.Module, name: str, setup: LayerConfig) -> None:
+def accelerate(module: nn.Module, name: str, config: LayerConfig) -> None:
     entry = _entry(reclass.stock_class(module))
     assert entry is not None
     reclass.specialise(module, entry[1])
-    vars(module)["_sparse"] = {**vars(module).get("_sparse", {}), name: setup}
+    vars(module)["_sparse"] = {**vars(module).get("_sparse", {}), name: config}
 
 
 def decelerate(module: nn.Module, name: str | None = None) -> None:
     """One of its weights, or all."""
     if isinstance(module, Accelerated):
-        module._sparse = {
-            key: own for key, own in module._sparse.items() if name not in (None, key)
-        }
+        module._sparse = {k: own for k, own in module._sparse.items() if name not in (None, k)}
         if not module._sparse:
             reclass.restore(module)
             del module._sparse

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from workbench import backends
+from workbench._internals.torch import is_transformed
 from workbench.backends.cuda.tensor_cores import vouch
-from workbench.nn.ops.modes import is_traced, is_transformed
+from workbench.nn.modes import is_traced
 from workbench.patterns import NM
 
 
@@ -15,11 +16,8 @@ def squared_relu(x: Tensor, keep_2_of_4: bool = False, backend: str = "auto") ->
     if keep_2_of_4:
         positive = torch.where(_largest_2_of_4(positive.detach(), backend), positive, 0)
     squared = positive.square()
-    if (
-        keep_2_of_4
-        and backends.on_tensor_cores(backend, x.device)
-        and not (is_traced(x) or is_transformed())
-    ):
+    on_tensor_cores = keep_2_of_4 and backends.on_tensor_cores(backend, x.device)
+    if on_tensor_cores and not (is_traced(x) or is_transformed()):
         vouch(squared)
     return squared
 

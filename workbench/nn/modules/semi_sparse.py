@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from workbench import backends
-from workbench._errors import InputError, require_choice
-from workbench.backends import rules
-from workbench.nn.dispatch.cache import UNLINKED, DispatchCache
-from workbench.nn.dispatch.layer_config import LayerConfig
+from workbench._errors import InputError
+from workbench._internals.torch import forward_pre_hooks
+from workbench.nn.dispatch.cache import DispatchCache
 from workbench.nn.modules import reclass
 from workbench.nn.modules.accelerated import decelerate
-from workbench.nn.ops.functional import sparse_activation_linear, sparse_linear
+from workbench.nn.ops.config import LayerConfig
+from workbench.nn.ops.layer import sparse_activation_linear, sparse_linear
+from workbench.nn.ops.prune import checked_algorithm
 from workbench.nn.slicing.request import Budget, Slicing, make_slicing
 
 
@@ -28,8 +29,8 @@ class RunTimeSparse(nn.Linear):
     _stock_class = nn.Linear
     algorithm: str
     backend: str
-    _slicing: Slicing | None = None
-    _link: DispatchCache = UNLINKED
+    _slicing: Slicing | None
+    _cache: DispatchCache
 
     def __init__(
         self,
@@ -80,20 +81,25 @@ class RunTimeSparse(nn.Linear):
         revert(layer)
         return layer
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_link" in state:  # its name in the first release
+            state["_cache"] = state.pop("_link")
+        super().__setstate__(state)
+
     def extra_repr(self) -> str:
         text = f"{super().extra_repr()}, algorithm={self.algorithm}, backend={self.backend}"
-        plan = self._link.describe_plan(swapped=isinstance(self, SemiSparseActivationLinear))
+        plan = self._cache.describe_plan(swapped=isinstance(self, SemiSparseActivationLinear))
         return f"{text}, {plan}" if self._slicing else text
 
-    def _setup(self) -> LayerConfig:
-        return LayerConfig(self.backend, self.algorithm, None, self._slicing, self._link)
+    def _config(self) -> LayerConfig:
+        return LayerConfig(self.backend, self.algorithm, slicing=self._slicing, cache=self._cache)
 
 
 class SemiSparseLinear(RunTimeSparse):
     """Keeps a dense weight, computes with its 2:4t part, and gives it a dense gradient."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return sparse_linear(input, self.weight, self.bias, self._setup())
+        return sparse_linear(input, self.weight, self.bias, self._config())
 
 
 class SemiSparseActivationLinear(RunTimeSparse):
@@ -101,12 +107,7 @@ class SemiSparseActivationLinear(RunTimeSparse):
     a dense gradient. A tile spans four tokens, so a token's output depends on its neighbours."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return sparse_activation_linear(input, self.weight, self.bias, self._setup())
-
-
-def checked_algorithm(algorithm: str | None) -> str:
-    require_choice("algorithm", algorithm or rules.BY_MAGNITUDE, rules.PRUNING)
-    return algorithm or rules.BY_MAGNITUDE
+        return sparse_activation_linear(input, self.weight, self.bias, self._config())
 
 
 def check_options(linear: nn.Linear, algorithm: str | None, backend: str) -> None:
@@ -125,16 +126,16 @@ def convert(
     decelerate(layer)
     reclass.specialise(layer, cls)
     vars(layer).update(algorithm=checked_algorithm(algorithm), backend=backend)
-    vars(layer).update(_slicing=slicing, _link=DispatchCache())
-    if _keep_parent_unfused not in layer._forward_pre_hooks.values():
+    vars(layer).update(_slicing=slicing, _cache=DispatchCache())
+    if _keep_parent_unfused not in forward_pre_hooks(layer).values():
         layer.register_forward_pre_hook(_keep_parent_unfused)
 
 
 def revert(layer: RunTimeSparse) -> None:
-    for key, hook in list(layer._forward_pre_hooks.items()):
+    for key, hook in list(forward_pre_hooks(layer).items()):
         if hook is _keep_parent_unfused:
-            del layer._forward_pre_hooks[key]
-    for name in ("algorithm", "backend", "_slicing", "_link"):
+            del forward_pre_hooks(layer)[key]
+    for name in ("algorithm", "backend", "_slicing", "_cache"):
         vars(layer).pop(name, None)
     reclass.restore(layer)
 

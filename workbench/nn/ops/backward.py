@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workbench._internals.torch import mark_static_address
 from workbench.native import gpu
 
 
@@ -33,7 +34,7 @@ def seed_counter(seed: int, device: torch.device, earlier: BackwardRule | None) 
         gpu.find(device).require_not_capturing("MVUE's first step")
         counter = torch.full((), seed, dtype=torch.int64, device=device)
         # Or torch.compile's graphs would take it for a new input each time, and refuse to raise it.
-        torch._dynamo.mark_static_address(counter, guard=False)
+        mark_static_address(counter)
     elif not gpu.find(device).capturing():
         counter.fill_(seed)
     return counter

@@ -6,18 +6,24 @@ import torch
 from torch import Tensor
 
 from workbench import backends
-from workbench.backends.rules import PRUNED_TO
-from workbench.nn.ops.modes import is_traced, is_transformed
+from workbench._errors import require_choice
+from workbench._internals.torch import is_transformed
+from workbench.backends.rules import BY_MAGNITUDE, BY_SIGN, PRUNED_TO, PRUNING
+from workbench.nn.modes import is_traced
 
 
-def prune_straight_through(weight: Tensor, by_sign: bool, backend: str) -> Tensor:
+def checked_algorithm(algorithm: str | None) -> str:
+    require_choice("algorithm", algorithm or BY_MAGNITUDE, PRUNING)
+    return algorithm or BY_MAGNITUDE
+
+
+def prune_straight_through(weight: Tensor, rule: str, backend: str) -> Tensor:
     """`weight` pruned to 2:4t, with the gradient of the identity."""
     if backend == backends.MASKED.name or is_transformed():
         fixed = weight.detach()
-        return torch.where(
-            backends.MASKED.choose(fixed, PRUNED_TO, by_sign), weight, weight - fixed
-        )
-    return (_prune_op if is_traced(weight) else _EagerPrune.apply)(weight, by_sign, backend)
+        mask = backends.MASKED.choose(fixed, PRUNED_TO, rule == BY_SIGN)
+        return torch.where(mask, weight, weight - fixed)
+    return (_prune_op if is_traced(weight) else _EagerPrune.apply)(weight, rule == BY_SIGN, backend)
 
 
 def _prune(weight: Tensor, by_sign: bool, backend: str) -> Tensor:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from workbench import backends
 from workbench._errors import InputError
+from workbench._internals.torch import DisableTorchFunctionSubclass
 from workbench.backends import rules
-from workbench.nn.dispatch.layer_config import LayerConfig
-from workbench.nn.modules.semi_sparse import checked_algorithm
-from workbench.nn.ops.functional import sparse_activation_linear, sparse_linear, sparsify_rows
+from workbench.nn.ops.config import LayerConfig
+from workbench.nn.ops.layer import sparse_activation_linear, sparse_linear, sparsify_rows
+from workbench.nn.ops.prune import checked_algorithm
 
 _MATRIX_PRODUCTS = (torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__)
 
@@ -48,7 +49,7 @@ class SemiSparseTensor(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if func is nn.functional.linear:
                 return _linear(*args, **kwargs)
             if func in _MATRIX_PRODUCTS and not kwargs and _is_sparse_by_matrix(func, *args):
@@ -65,17 +66,14 @@ def _is_sparse_by_matrix(func: Callable[..., Any], left: Any, right: Any) -> boo
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     operands = _plain(input), _plain(weight), None if bias is None else _plain(bias)
-    if isinstance(input, SemiSparseTensor):
-        return sparse_activation_linear(
-            *operands, LayerConfig(type(input)._backend, rules.HELD_BOTH_WAYS)
-        )
-    if isinstance(weight, SemiSparseTensor):
-        return sparse_linear(*operands, LayerConfig(type(weight)._backend, rules.HELD_BOTH_WAYS))
+    for tensor, product in ((input, sparse_activation_linear), (weight, sparse_linear)):
+        if isinstance(tensor, SemiSparseTensor):
+            return product(*operands, LayerConfig(type(tensor)._backend, rules.HELD_BOTH_WAYS))
     return nn.functional.linear(*operands)
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return tensor.view_as(tensor) if isinstance(tensor, SemiSparseTensor) else tensor
 
 

@@ -1,7 +1,7 @@
 """The two torch operators for tensor cores, with their autograd.
 
 The forward prunes and packs W and W^T at once, and hands W^T to the backward in `kept`. As in
-_layer_ops.py, the back end is chosen inside the operator, and only tracing uses the dispatcher.
+traced.py, the back end is chosen inside the operator, and only tracing uses the dispatcher.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,14 @@ from workbench._errors import InputError
 from workbench.backends import rules
 from workbench.backends.cuda import choice, reuse
 from workbench.backends.cuda.products import Products, Stock, new_kept
-from workbench.nn.ops.modes import is_traced
+from workbench.nn.modes import is_traced
 from workbench.nn.ops.prune import prune_straight_through
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, backend: str) -> Tensor:
-    """x: (tokens, in_features). The weight is of x's dtype, or fp32."""
+    """x: (tokens, in_features). x and the bias are cast for autocast."""
+    # Pruning is fused with packing, which casts an fp32 weight after ranking it.
+    weight = weight if weight.dtype == x.dtype else weight.float()
     training = torch.is_grad_enabled()
     if is_traced(x, weight):
         return _forward_op(x, weight, bias, rule, backend, training)[0]
@@ -35,20 +37,7 @@ def _choose(x: Tensor, weight: Tensor, rule: str, backend: str, training: bool) 
 def _forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, backend: str, training: bool
 ) -> tuple[Tensor, Tensor]:
-    return _forward_into(
-        _new_kept(weight, rule, training), x, weight, bias, rule, backend, training
-    )
-
-
-def _forward_into(
-    kept: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    rule: str,
-    backend: str,
-    training: bool,
-) -> tuple[Tensor, Tensor]:
+    kept = _new_kept(weight, rule, training)
     _require_fit(x, weight, bias, weight.shape[-1])
     products = _choose(x, weight, rule, backend, training)
     return products.forward(x, weight, bias, rule, kept if training else None), kept
@@ -88,7 +77,7 @@ def _gradients(ctx: Any, dy: Tensor, product: Callable[..., Tensor]) -> tuple[Te
     elif wants_x:  # this pass is itself to be differentiated, or the forward kept nothing
         effective = weight
         if ctx.rule in rules.PRUNING:
-            effective = prune_straight_through(weight, ctx.rule == rules.BY_SIGN, ctx.backend)
+            effective = prune_straight_through(weight, ctx.rule, ctx.backend)
         dx = dy @ effective.to(dy.dtype)
     dweight = (dy.T @ x).to(weight.dtype) if wants_weight else None
     return dx, dweight, dy.sum(0) if wants_bias else None, None, None, None
@@ -97,12 +86,14 @@ def _gradients(ctx: Any, dy: Tensor, product: Callable[..., Tensor]) -> tuple[Te
 class _EagerLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _, weight, _, rule, _, training = inputs
+        x, weight, bias, rule, backend, training = inputs
         gpu = choice.for_device(weight.device).gpu
         at_hand = rule not in rules.PRUNING and reuse.covers(gpu, weight)  # W^T, for the backward
-        output = _forward_into(_new_kept(weight, rule, training and not at_hand), *inputs)
-        _save(ctx, inputs, output)
-        return output[0]
+        kept = _new_kept(weight, rule, training and not at_hand)
+        products = _choose(x, weight, rule, backend, training)
+        y = products.forward(x, weight, bias, rule, kept if training else None)
+        _save(ctx, inputs, (y, kept))
+        return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

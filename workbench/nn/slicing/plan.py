@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from workbench._errors import InputError
 from workbench.native.conv_shape import ConvShape
-from workbench.nn.ops.arguments import OpArgs
-from workbench.nn.slicing.request import COLUMNS, REDUCTION, ROWS, cuts, in_units
+from workbench.nn.arguments import COLUMNS, REDUCTION, ROWS, OpArgs
+from workbench.nn.slicing.request import cuts, in_units
 
 CHANNEL_UNIT = 4  # so that a slice of a 2:4 weight is 2:4
 
 
 class SlicePlan(NamedTuple):
-    """How many parts each axis of the problem is cut into. Lines are those of an image's first
+    """How many parts each axis of a product is cut into. Lines are those of an image's first
     axis, and are cut only once each sample is a slice of its own."""
 
     samples: int = 1
@@ -22,81 +22,76 @@ class SlicePlan(NamedTuple):
     inputs: int = 1
     outputs: int = 1
 
+    @property
+    def tokens(self) -> int:
+        return self.samples * self.lines
+
 
 WHOLE = SlicePlan()
 
 
-def make_plan(p: ConvShape, spec: OpArgs, scratch: Callable[[SlicePlan], int]) -> SlicePlan:
+def make_plan(shape: ConvShape, args: OpArgs, scratch: Callable[[SlicePlan], int]) -> SlicePlan:
     """What `spec` asks for, cut further until it fits the budget."""
-    reduction, columns = ("outputs", "inputs") if spec.transposed else ("inputs", "outputs")
-    axis = {ROWS: "tokens", REDUCTION: reduction, COLUMNS: columns}.get(spec.mode)
-    asked = plan = _with(WHOLE, p, axis, spec.factor) if axis else WHOLE
-    while spec.budget is not None and scratch(plan) > spec.budget:
-        counts = {
-            "tokens": plan.samples * plan.lines,
-            "outputs": plan.outputs,
-            "inputs": plan.inputs,
-        }
-        finer = [_with(plan, p, name, 2 * count) for name, count in counts.items()]
+    reduction, columns = ("outputs", "inputs") if args.transposed else ("inputs", "outputs")
+    axis = {ROWS: "tokens", REDUCTION: reduction, COLUMNS: columns}.get(args.mode)
+    asked = plan = _with(WHOLE, shape, axis, args.factor) if axis else WHOLE
+    while args.budget is not None and scratch(plan) > args.budget:
+        counts = {"tokens": plan.tokens, "outputs": plan.outputs, "inputs": plan.inputs}
+        finer = [_with(plan, shape, name, 2 * count) for name, count in counts.items()]
         if not (finer := [other for other in finer if other != plan]):
             least = min(scratch(plan), scratch(asked))
             raise InputError(
-                f"memory_budget is {spec.budget} bytes, too little for one slice of the layer with "
-                f"a {_name(p.weight_shape)} weight, on a {_input_name(p, spec)} input. The least "
-                f"that would do is {least} bytes ({in_units(least)})."
+                f"memory_budget is {args.budget} bytes, too little for one slice of the layer with "
+                f"a {_name(shape.weight_shape)} weight, on a {_name(args.ends(shape)[0])} input. "
+                f"The least that would do is {least} bytes ({in_units(least)})."
             )
         plan = min(finer, key=scratch)
     return plan
 
 
-def _with(plan: SlicePlan, p: ConvShape, axis: str, parts: int) -> SlicePlan:
+def _with(plan: SlicePlan, shape: ConvShape, axis: str, parts: int) -> SlicePlan:
     if axis != "tokens":
-        return plan._replace(**{axis: min(parts, -(-getattr(p, axis) // CHANNEL_UNIT))})
-    lines = min(-(-parts // p.batch), p.output_size[0]) if p.kernel else 1
-    return plan._replace(samples=min(parts, p.batch), lines=lines)
+        return plan._replace(**{axis: min(parts, -(-getattr(shape, axis) // CHANNEL_UNIT))})
+    lines = min(-(-parts // shape.batch), shape.output_size[0]) if shape.kernel else 1
+    return plan._replace(samples=min(parts, shape.batch), lines=lines)
 
 
 @functools.lru_cache(maxsize=1024)
-def largest_slice(p: ConvShape, spec: OpArgs, plan: SlicePlan) -> ConvShape:
-    lines = [-(-size // plan.lines) for size in p.output_size[:1]]
-    part = window_problem(p, spec, (*lines, *p.output_size[1:]))
+def largest_slice(shape: ConvShape, args: OpArgs, plan: SlicePlan) -> ConvShape:
+    lines = [-(-size // plan.lines) for size in shape.output_size[:1]]
+    part = window_shape(shape, args, (*lines, *shape.output_size[1:]))
     inputs, outputs = (
         cuts(size, parts, CHANNEL_UNIT)[0].stop
-        for size, parts in ((p.inputs, plan.inputs), (p.outputs, plan.outputs))
+        for size, parts in ((shape.inputs, plan.inputs), (shape.outputs, plan.outputs))
     )
-    return part._replace(batch=-(-p.batch // plan.samples), inputs=inputs, outputs=outputs)
+    return part._replace(batch=-(-shape.batch // plan.samples), inputs=inputs, outputs=outputs)
 
 
-def window_problem(p: ConvShape, spec: OpArgs, output_size: tuple[int, ...]) -> ConvShape:
+def window_shape(shape: ConvShape, args: OpArgs, output_size: tuple[int, ...]) -> ConvShape:
     """For a part of the output. Where an axis is cut, or is not padded plainly, the input is just
     the window that the part reads, padding included."""
-    sizes, paddings = list(p.input_size), list(p.padding)
+    sizes, paddings = list(shape.input_size), list(shape.padding)
     for axis, count in enumerate(output_size):
-        if has_window(p, spec, axis, count):
-            sizes[axis], paddings[axis] = (count - 1) * p.stride[axis] + p.spans[axis], 0
-    return p._replace(input_size=tuple(sizes), output_size=output_size, padding=tuple(paddings))
+        if has_window(shape, args, axis, count):
+            sizes[axis], paddings[axis] = (count - 1) * shape.stride[axis] + shape.spans[axis], 0
+    return shape._replace(input_size=tuple(sizes), output_size=output_size, padding=tuple(paddings))
 
 
-def has_window(p: ConvShape, spec: OpArgs, axis: int, count: int) -> bool:
-    return count < p.output_size[axis] or not spec.pads_plainly
+def has_window(shape: ConvShape, args: OpArgs, axis: int, count: int) -> bool:
+    return count < shape.output_size[axis] or not args.pads_plainly
 
 
-def describe(p: ConvShape, spec: OpArgs, plan: SlicePlan, scratch: int, swapped: bool) -> str:
-    """swapped: the layer's input is the problem's weight, as where the activation is sparse."""
-    reduction, columns = (plan.outputs, plan.inputs) if spec.transposed else plan[2:]
-    rows = plan.samples * plan.lines
-    rows, columns = (columns, rows) if swapped else (rows, columns)
+def describe(shape: ConvShape, args: OpArgs, plan: SlicePlan, scratch: int, swapped: bool) -> str:
+    """swapped: the layer's input is the product's weight, as where the activation is sparse."""
+    reduction, columns = (plan.outputs, plan.inputs) if args.transposed else plan[2:]
+    rows, columns = (columns, plan.tokens) if swapped else (plan.tokens, columns)
     counts = {ROWS: rows, REDUCTION: reduction, COLUMNS: columns}
     cut = " x ".join(f"{count} {mode}" for mode, count in counts.items() if count > 1)
     text = f"{math.prod(plan)} slices ({cut})" if cut else "1 slice"
-    shape = _name(p.weight_shape) if swapped else _input_name(p, spec)
-    text += f" for a {shape} input, scratch up to {in_units(scratch)}"
-    return text if spec.budget is None else f"{text} of {in_units(spec.budget)}"
+    given = _name(shape.weight_shape if swapped else args.ends(shape)[0])
+    text += f" for a {given} input, scratch up to {in_units(scratch)}"
+    return text if args.budget is None else f"{text} of {in_units(args.budget)}"
 
 
-def _input_name(p: ConvShape, spec: OpArgs) -> str:
-    return _name(p.output_shape if spec.transposed else p.input_shape)
-
-
-def _name(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape))
+def _name(sizes: tuple[int, ...]) -> str:
+    return "x".join(map(str, sizes))

@@ -11,15 +11,10 @@ import torch
 
 from workbench._errors import InputError, require_choice, require_int, require_type
 from workbench.native.memory import free_bytes
+from workbench.nn.arguments import COLUMNS, DISABLED, REDUCTION, ROWS
 
 Budget = int | float | str | None
-# Of lhs @ rhs: the rows of lhs, the shared dimension, and the columns of rhs.
-ROWS, REDUCTION, COLUMNS, DISABLED = MODES = (
-    "input_channels",
-    "reducing_dim",
-    "output_channels",
-    "disabled",
-)
+MODES = ROWS, REDUCTION, COLUMNS, DISABLED
 _UNITS = {"b": 1} | {
     f"{prefix}{infix}b": base**power
     for power, prefix in enumerate("kmgt", 1)

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.nn.ops.modes import autocast, computed_in, is_transformed, without_autocast
-from workbench.nn.slicing.request import COLUMNS, DISABLED, REDUCTION, ROWS, check_mode, cuts
+from workbench._internals.torch import is_transformed
+from workbench.nn.arguments import COLUMNS, DISABLED, REDUCTION, ROWS
+from workbench.nn.modes import autocast, computed_in, without_autocast
+from workbench.nn.slicing.request import check_mode, cuts
 
 # The sliced axis as it lies in dy @ rhs^T, and in lhs^T @ dy.
 _BACKWARD_MODES = {
@@ -29,9 +31,8 @@ def serialized_matmul(
     if mode == DISABLED or not _is_well_formed(lhs, rhs):  # so that the error is torch's own
         return torch.matmul(lhs, rhs)
     if lhs.ndim == 1:
-        return serialized_matmul(lhs[None], rhs, mode, factor, keep_precision).squeeze(
-            -2 if rhs.ndim > 1 else -1
-        )
+        row = serialized_matmul(lhs[None], rhs, mode, factor, keep_precision)
+        return row.squeeze(-2 if rhs.ndim > 1 else -1)
     if rhs.ndim == 1:
         return serialized_matmul(lhs, rhs[:, None], mode, factor, keep_precision).squeeze(-1)
     product = _product if is_transformed() else _Serialized.apply

@@ -8,10 +8,10 @@ from workbench import backends
 from workbench.backends import rules
 from workbench.backends.cuda import choice
 from workbench.backends.cuda.tensor_cores import expect_vouching
-from workbench.nn.dispatch.layer_config import LayerConfig
 from workbench.nn.dispatch.prepare import UNKNOWN_KIND
 from workbench.nn.modules import accelerated
 from workbench.nn.modules.relu2 import has_sparse_input, name_input_backend
+from workbench.nn.ops.config import LayerConfig
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.selection.candidates import Candidate, Use
 
@@ -54,8 +54,8 @@ def observed(layer: SparseParam, requested: str) -> Placement:
     planned, weight = place(layer, requested), layer.parameter
     if planned.backend == _MASKED or not layer.sparse:
         return planned
-    if (job := layer.link.job) is not None and job.spec.backend == requested:
-        return Placement(job.layer_kernels.name, job.note)
+    if (op := layer.link.largest) is not None and op.args.backend == requested:
+        return Placement(op.kernels.name, op.note)
     if planned.backend in choice.BACKENDS and weight.ndim == 2:
         matrix = layer.layout(weight)
         if verdict := choice.for_device(weight.device).verdict(requested, matrix, _rule(layer)):
@@ -68,7 +68,7 @@ def follow(layer: SparseParam, requested: str, active: bool = True) -> None:
     layer.follow_parameter()
     if layer.backend_device != layer.parameter.device and active and requested == "auto":
         layer.backend = backends.resolve(requested, layer.parameter.device, rules.of(layer.target))
-        layer.backend_device, layer.link.job = layer.parameter.device, None
+        layer.backend_device, layer.link.largest = layer.parameter.device, None
         install(layer, requested)
 
 
@@ -104,8 +104,8 @@ def install(layer: SparseParam, requested: str | None) -> None:
         fits = not accelerated.objection(module)
         if backward or (on_kernel and fits):
             backend = requested if requested and on_kernel and fits else _MASKED
-            setup = LayerConfig(backend, _rule(layer), backward, layer.slicing, layer.link)
-            accelerated.accelerate(module, name, setup)
+            config = LayerConfig(backend, _rule(layer), backward, layer.slicing, layer.link)
+            accelerated.accelerate(module, name, config)
         else:
             _install_dense(use, layer, requested)
 
@@ -124,16 +124,16 @@ def _install_dense(use: Use, weight: SparseParam | Candidate, requested: str | N
     if requested is None or not (by_input or weight.slicing) or accelerated.objection(module):
         return accelerated.decelerate(module, name)
     backend = requested if by_input else _MASKED
-    setup = LayerConfig(backend, rules.HELD, None, weight.slicing, weight.link, by_input)
-    accelerated.accelerate(module, name, setup)
+    config = LayerConfig(backend, rules.HELD, None, weight.slicing, weight.link, by_input)
+    accelerated.accelerate(module, name, config)
 
 
 def input_note(candidate: Candidate) -> str | None:
     module, name = candidate.uses[0].host
-    setup, job = vars(module).get("_sparse", {}).get(name), candidate.link.job
-    if setup is None or not setup.sparse_input:
+    config, op = vars(module).get("_sparse", {}).get(name), candidate.link.largest
+    if config is None or not config.sparse_input:
         return None
-    backend = job.layer_kernels.name if job else setup.backend
+    backend = op.kernels.name if op else config.backend
     return f"its 2:4 input is the sparse operand, on {backend}"
 
 

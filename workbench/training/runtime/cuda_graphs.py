@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from workbench._errors import InputError, warn
 from workbench.native.gpu import Gpu
-from workbench.nn.dispatch.layer_config import LayerConfig
 from workbench.nn.modules.accelerated import Accelerated
+from workbench.nn.ops.config import LayerConfig
 
 CUDA_GRAPHS = "reduce-overhead"  # torch's name for Inductor with CUDA graphs
 _WITHOUT_INDUCTOR = "cudagraphs"  # the compiler of torch's that does nothing but record

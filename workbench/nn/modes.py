@@ -1,4 +1,4 @@
-"""What torch is doing around a call: tracing it, transforming it, or casting for it."""
+"""What torch is doing around a call: tracing it, or casting for it."""
 
 import contextlib
 from typing import Any
@@ -6,20 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench._internals.torch import dispatch_modes
 
-def is_transformed() -> bool:
-    """Neither torch.func's transforms nor forward mode can differentiate a custom operator."""
-    forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return forward_mode or torch._C._are_functorch_transforms_active()
+_PLAIN = Tensor, nn.Parameter
 
 
-def is_traced(*tensors: Tensor) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or any(type(t) not in (Tensor, nn.Parameter) for t in tensors)
-    )
+def is_traced(x: Tensor, weight: Tensor | None = None) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or dispatch_modes() > 0:
+        return True
+    return type(x) not in _PLAIN or (weight is not None and type(weight) not in _PLAIN)
 
 
 def computed_in(tensor: Tensor) -> torch.dtype:
@@ -29,8 +24,11 @@ def computed_in(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if eligible and torch.is_autocast_enabled(kind) else dtype
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    return tensor if (dtype := computed_in(tensor)) == tensor.dtype else tensor.to(dtype)
+def autocast(tensor: Any) -> Any:
+    """As a stock product would take it. None stays None."""
+    if tensor is None or (dtype := computed_in(tensor)) == tensor.dtype:
+        return tensor
+    return tensor.to(dtype)
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
