@@ -1,7 +1,7 @@
 """What a view draws, said once for the live widget and for the figure that goes in a paper."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 # Okabe & Ito's colours, without the yellow and the black that vanish in one theme or the other.
@@ -39,7 +39,7 @@ class Series:
 class Chart:
     x_label: str
     y_label: str
-    series: Sequence[Series] = field(default_factory=tuple)
+    series: Sequence[Series] = ()
     cursor: float | None = None  # a vertical line
     level: float | None = None  # a horizontal one
     note: str = "no data"  # in place of the series, if there are none
@@ -53,7 +53,6 @@ class Chart:
 
 def curve(rows: Sequence[dict[str, float]], key: str, name: str, style: int = 0) -> list[Series]:
     """One metric over the steps, if the run has it."""
-    found = [row for row in rows if key in row]
-    return [Series(name, [r["step"] for r in found], [r[key] for r in found], style=style)] * bool(
-        found
-    )
+    points = [(row["step"], row[key]) for row in rows if key in row]
+    x, y = [step for step, _ in points], [value for _, value in points]
+    return [Series(name, x, y, style=style)] if points else []

@@ -154,19 +154,12 @@ class Comparison(View):
         groups = groups or {str(entry): [entry] for entry in unfinished}
         styled = [(style, label, own) for style, (label, own) in enumerate(groups.items())]
         curves = [s for group in styled if (s := _mean_curve(*group, self.metric.value))]
-        self._charts = [
-            Chart("step", self.metric.value or "", curves),
-            *(
-                Chart(
-                    label,
-                    "validation accuracy",
-                    [_point(*group, key) for group in styled],
-                    legend=False,
-                )
-                for key, label in ((_SPEED, "measured samples per second"), (_SPARSITY, "sparsity"))
-            ),
-            self._overlap_chart(),
+        points = [
+            Chart(label, "validation accuracy", [_point(*g, key) for g in styled], legend=False)
+            for key, label in ((_SPEED, "measured samples per second"), (_SPARSITY, "sparsity"))
         ]
+        over_time = Chart("step", self.metric.value or "", curves)
+        self._charts = [over_time, *points, self._overlap_chart()]
         self._grid.show(self._charts)
 
     def _tabulate(self, differing: list[str], groups: dict[str, list[_Entry]]) -> None:
@@ -206,13 +199,8 @@ class Comparison(View):
                 series = self._overlap(*runs)
         except InputError:
             note = "a run has no readable masks"
-        return Chart(
-            "layer, in order (dots: chance)",
-            "overlap of the last masks",
-            series,
-            note=note,
-            legend=False,
-        )
+        labels = "layer, in order (dots: chance)", "overlap of the last masks"
+        return Chart(*labels, series, note=note, legend=False)
 
 
 def _grouped(entries: Sequence[_Entry]) -> tuple[list[str], dict[str, list[_Entry]]]:

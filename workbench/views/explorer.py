@@ -111,10 +111,7 @@ class Explorer(View):
             row(self.layer, self.colour, self._refresh),
             row(self._play, self.time, self._step, self.zoom),
             self.message,
-            row(
-                widgets.VBox(pane, layout={"width": f"{_SIDE + 10}px"}),
-                self._grid.widget,
-            ),
+            row(widgets.VBox(pane, layout={"width": f"{_SIDE + 10}px"}), self._grid.widget),
         )
 
     def _show_recording(self) -> None:
@@ -228,12 +225,12 @@ class Explorer(View):
         _, width = group_shape(self._recording.pattern(self.layer.value)) or (1, 4)
         shares = frame.group_histogram(width if width <= _WIDEST_GROUP else 4)
         common = sorted(sorted(shares, key=lambda bits: -shares[bits])[:_MOST_BARS])
-        groups = [Series("groups", common, [shares[bits] for bits in common], "bars")] * bool(
-            common
-        )
+        groups = [Series("groups", common, [shares[bits] for bits in common], "bars")]
         return [
             Chart("weight", "share of weights", weights, note="no weights in this snapshot"),
-            Chart("group's mask", "share of groups", groups, note="no whole group"),
+            Chart(
+                "group's mask", "share of groups", groups if common else [], note="no whole group"
+            ),
             Chart("fan-in", "share of outputs", [_bars("outputs", frame.fan_in_histogram(), 0)]),
         ]
 

@@ -89,18 +89,10 @@ class Grid:
                 layout[f"legend{n}"] = {**place, "bgcolor": _CLEAR, "font": {"size": 10}}
             inside = {"xref": f"x{n} domain", "yref": f"y{n} domain"}
             if not chart.series:
-                note = {"text": escape(chart.note), "showarrow": False}
-                layout["annotations"].append(
-                    {
-                        **note,
-                        "xref": "paper",
-                        "yref": "paper",
-                        "x": (left + right) / 2,
-                        "y": (top + bottom) / 2,
-                        "xanchor": "center",
-                    }
-                )
-            elif _is_ruled(chart):
+                middle = {"x": (left + right) / 2, "y": (top + bottom) / 2, "xanchor": "center"}
+                note = {"text": escape(chart.note), "showarrow": False, **middle}
+                layout["annotations"].append({**note, "xref": "paper", "yref": "paper"})
+            elif (chart.cursor, chart.level) != (None, None):
                 along = {"xref": f"x{n}"} if chart.cursor is not None else {"yref": f"y{n}"}
                 line = {"type": "line", "line": {"color": GREY, "dash": "dot", "width": 1.5}}
                 layout["shapes"].append({**line, **inside, **along, **_rule(chart)})
@@ -114,10 +106,6 @@ def _suffix(number: int) -> str:
 def _axis(label: str, start: float, end: float, anchor: str) -> dict[str, Any]:
     title = {"text": escape(label), "standoff": 4, "font": {"size": 11}}
     return {**_AXIS, "title": title, "domain": [start, end], "anchor": anchor}
-
-
-def _is_ruled(chart: Chart) -> bool:
-    return bool(chart.series) and (chart.cursor, chart.level) != (None, None)
 
 
 def _rule(chart: Chart) -> dict[str, Any]:

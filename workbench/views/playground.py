@@ -71,13 +71,8 @@ def playground(
         raise InputError(f"expected a weight matrix, a model or a run, not {source!r}.")
     layer = layer or max(stacks, key=lambda name: stacks[name].numel())
     require_choice("layer", layer, stacks)
-    return Playground(
-        stacks,
-        layer,
-        patterns if isinstance(patterns, str) else " ".join(patterns),
-        sparsity,
-        tokens,
-    )
+    typed = patterns if isinstance(patterns, str) else " ".join(patterns)
+    return Playground(stacks, layer, typed, sparsity, tokens)
 
 
 class Playground(View):

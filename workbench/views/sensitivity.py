@@ -144,10 +144,8 @@ class Sensitivity(View):
             readout_format=".2g",
             continuous_update=False,
         )
-        self._grid, self._code = (
-            Grid(columns=2, width=920, row_height=280, one_legend=True),
-            widgets.HTML(),
-        )
+        self._grid = Grid(columns=2, width=920, row_height=280, one_legend=True)
+        self._code = widgets.HTML()
         self._baseline = baseline
         self.children = (self.tolerance, self.message, self._grid.widget, self._code)
         self._on([self.tolerance], self._show)
@@ -176,14 +174,8 @@ class Sensitivity(View):
         curves, bars = [], []
         for style, (name, trials) in enumerate(layers.items()):
             short = f"{style + 1}: {name}"
-            curves.append(
-                Series(
-                    short,
-                    trials["sparsity"].tolist(),
-                    trials["loss_increase"].tolist(),
-                    style=style,
-                )
-            )
+            x, y = trials["sparsity"].tolist(), trials["loss_increase"].tolist()
+            curves.append(Series(short, x, y, style=style))
             bars.append(Series(short, [str(style + 1)], [chosen[name]], "bars", style))
         self._charts = [
             Chart(
