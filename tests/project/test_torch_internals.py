@@ -10,7 +10,7 @@ from torch import nn
 
 from workbench._internals import torch as internals
 
-# What the module looks up only when it is called, and where that is.
+# What the module reaches through attributes, and not by an import.
 LATE = [
     "torch._C._will_engine_execute_node",
     "torch._cslt_compress",
@@ -24,6 +24,9 @@ LATE = [
     "torch._inductor.cudagraph_trees.get_manager",
     "torch.autograd.forward_ad._current_level",
     "torch.distributed.tensor.DTensor._local_tensor",
+    "torch.nn.modules.batchnorm._NormBase",
+    "torch.nn.modules.conv._ConvNd",
+    "torch.nn.modules.dropout._DropoutNd",
     "torch:Tensor._backward_hooks",
     "torch:Tensor._base",
     "torch:Tensor._version",

@@ -39,6 +39,9 @@ __all__ = [
 ]
 
 TO_COPY = torch.ops.aten._to_copy  # what `Tensor.to` and autocast come to, below autograd
+# The bases of all convolutions, of batch and instance norms, and of dropouts.
+ConvNd, NormBase = nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase
+DropoutNd = nn.modules.dropout._DropoutNd
 
 
 # Tensors and autograd

@@ -10,13 +10,14 @@ from workbench.backends.cpu_layer_kernels import CpuLayerKernels
 from workbench.backends.layer_kernels import STOCK
 from workbench.backends.mask_counts import MaskCounts, Totals
 from workbench.backends.masked import MASKED, MaskedBackend, Pruning
+from workbench.backends.operands import integers
+from workbench.backends.rules import PRUNED_TO
 from workbench.backends.timings import Timings
 from workbench.native.conv_shape import ConvShape
 from workbench.native.cpu import CpuKernels
 from workbench.patterns import NM, Pattern
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
 _LEAST_FEATURES = 32
 
 
@@ -133,78 +134,50 @@ class CpuBackend(MaskedBackend):
 
     def self_test(self) -> None:
         """Guards against a miscompiled library, on small integers for which fp32 is exact."""
-        generator = torch.Generator().manual_seed(0)
-        weight, x, dy, bias = (
-            torch.randint(-9, 10, sizes, generator=generator, dtype=torch.float32, device="cpu")
-            for sizes in ((38, 263), (99, 263), (99, 38), (38,))
-        )
-        shape, pattern = ConvShape(99, 1, 263, 38), NM(2, 4, transposable=True)
-        pruned = MASKED.pruned(weight, pattern)
-        one_token = self.layer_kernels.fixed(pruned, False)(shape._replace(batch=1), x[:1], None)
-        ranked = weight.flatten(), 999, weight.flatten() < 5
-        for part, ours, expected in (
-            ("mask", self.pruned(weight, pattern), pruned),
-            (
-                "forward",
-                self.layer_kernels.forward(shape, x, pruned, bias),
-                x.double() @ pruned.double().T + bias,
-            ),
-            (
-                "input gradient",
-                self.layer_kernels.back(shape, dy, pruned, None),
-                dy.double() @ pruned.double(),
-            ),
-            ("rank", self.top(*ranked), MASKED.top(*ranked)),
-            ("one token", one_token, x[:1].double() @ pruned.double().T),
-            *self._convolution_trials(generator),
-            *self._bf16_trials(shape, x.bfloat16(), dy.bfloat16(), pruned),
-        ):
+        for part, ours, expected in (*self._linear_trials(), *self._convolution_trials()):
             if not torch.equal(ours.double(), expected.double()):
                 raise BackendError(
                     f"the compiled kernels failed their self-test ({part}). "
                     "Try another compiler in CXX, and unset WORKBENCH_CXXFLAGS."
                 )
 
-    def _bf16_trials(
-        self, shape: ConvShape, x: Tensor, dy: Tensor, pruned: Tensor
-    ) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def _linear_trials(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        weight, x, dy, bias = integers(9, (38, 263), (99, 263), (99, 38), (38,))
+        ours, shape = self.layer_kernels, ConvShape(99, 1, 263, 38)
+        pruned = MASKED.pruned(weight, PRUNED_TO)
+        y, ranked = x.double() @ pruned.double().T, (weight.flatten(), 999, weight.flatten() < 5)
+        yield "mask", self.pruned(weight, PRUNED_TO), pruned
+        yield "forward", ours.forward(shape, x, pruned, bias), y + bias
+        yield "input gradient", ours.back(shape, dy, pruned, None), dy.double() @ pruned.double()
+        yield "rank", self.top(*ranked), MASKED.top(*ranked)
+        yield "one token", ours.fixed(pruned, False)(shape._replace(batch=1), x[:1], None), y[:1]
+        ours, x, dy = self.autocast_kernels, x.bfloat16(), dy.bfloat16()
         for part, weight in (("strips", pruned), ("lists", pruned * (pruned > 7))):
-            y = self.autocast_kernels.forward(shape, x, weight, None)
-            yield f"bf16 {part}", y, (x.double() @ weight.double().T).bfloat16()
-        sampled = self.autocast_kernels.weight_gradient(shape, dy, x, pruned != 0)
+            y = (x.double() @ weight.double().T).bfloat16()
+            yield f"bf16 {part}", ours.forward(shape, x, weight, None), y
+        sampled = ours.weight_gradient(shape, dy, x, pruned != 0)
         yield "bf16 gradient", sampled, dy.double().T @ x.double() * (pruned != 0)
 
-    def _convolution_trials(
-        self, generator: torch.Generator
-    ) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def _convolution_trials(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         shape = ConvShape(3, 1, 9, 7, (7, 12), (4, 12), (3, 3), (2, 1), (1, 1), (1, 1))
-        x, dy, weight = (
-            torch.randint(-9, 10, sizes, generator=generator, dtype=torch.float64, device="cpu")
-            for sizes in (shape.input_shape, shape.output_shape, shape.weight_shape)
-        )
+        x, dy, weight = integers(9, shape.input_shape, shape.output_shape, shape.weight_shape)
         mask = weight > 7
-        for part, first, second in (
-            ("forward", x, weight * mask),
-            ("back", dy, weight * mask),
-            ("weight_gradient", dy, x),
-        ):
-            ours = getattr(self.layer_kernels, part)(shape, first.float(), second.float(), None)
-            yield f"convolution, {part}", ours, getattr(STOCK, part)(shape, first, second, None)
-        sampled = self.layer_kernels.weight_gradient(shape, dy.float(), x.float(), mask)
-        yield "sampled gradient", sampled, STOCK.weight_gradient(shape, dy, x, None) * mask
+        trials = {"forward": (x, weight * mask), "back": (dy, weight * mask)}
+        for part, (first, second) in (trials | {"weight_gradient": (dy, x)}).items():
+            ours = getattr(self.layer_kernels, part)(shape, first, second, None)
+            expected = getattr(STOCK, part)(shape, first.double(), second.double(), None)
+            yield f"convolution, {part}", ours, expected
+        sampled = self.layer_kernels.weight_gradient(shape, dy, x, mask)
+        whole = STOCK.weight_gradient(shape, dy.double(), x.double(), None)
+        yield "sampled gradient", sampled, whole * mask
 
 
 def _plain(first: Tensor, *others: Tensor | None, mask: Tensor | None = None) -> bool:
     """Whether native code can treat all of these as flat arrays of one length."""
     wanted = [(t, torch.float32) for t in (first, *others)] + [(mask, torch.bool)]
     return all(
-        t is None
-        or (
-            t.dtype == dtype
-            and t.is_cpu
-            and t.shape == first.shape
-            and not t.is_sparse
-            and t.is_contiguous()
-        )
+        (t.dtype, t.shape, t.is_cpu, t.is_sparse) == (dtype, first.shape, True, False)
+        and t.is_contiguous()
         for t, dtype in wanted
+        if t is not None
     )

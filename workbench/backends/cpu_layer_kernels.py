@@ -64,11 +64,9 @@ class CpuLayerKernels(LayerKernels):
     def weight_gradient(
         self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
     ) -> Tensor:
-        mask = None if mask is None else mask.contiguous()
         if shape.kernel:
-            sums = self.kernels.convolution_weight_gradient(
-                shape, self._plain(dy), self._plain(x), mask
-            )
+            dy, x = self._plain(dy), self._plain(x)
+            sums = self.kernels.convolution_weight_gradient(shape, dy, x, mask)
         elif mask is not None or self._beats_stock(dy, x):
             sums = self.kernels.weight_gradient(dy, x, mask)
         else:
@@ -81,9 +79,7 @@ class CpuLayerKernels(LayerKernels):
         if shape.kernel or (mask is None and not self._beats_stock(dy, x)):
             return super().with_bias_gradient(shape, dy, x, mask)
         dbias = dy.new_empty(shape.outputs, dtype=torch.float32)
-        dweight = self.kernels.weight_gradient(
-            dy, x, None if mask is None else mask.contiguous(), dbias
-        )
+        dweight = self.kernels.weight_gradient(dy, x, mask, dbias)
         return dweight if self.casts_weight else dweight.to(x.dtype), dbias.to(x.dtype)
 
     def _beats_stock(self, dy: Tensor, x: Tensor) -> bool:

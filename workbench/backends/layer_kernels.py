@@ -42,13 +42,13 @@ class LayerKernels:
     def forward(self, shape: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not shape.kernel:
             return torch.nn.functional.linear(x, weight, bias)
-        y = _aten.convolution(x, weight, bias, *_geometry(shape, False, [0] * len(shape.kernel)))
+        y = _aten.convolution(x, weight, bias, *_geometry(shape))
         return y[(..., *map(slice, shape.output_size))]
 
     def back(self, shape: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not shape.kernel:
             return torch.nn.functional.linear(dy, weight.T, bias)
-        return _aten.convolution(dy, weight, bias, *_geometry(shape, True, _unreached(shape)))
+        return _aten.convolution(dy, weight, bias, *_geometry(shape, transposed=True))
 
     def weight_gradient(
         self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
@@ -56,13 +56,12 @@ class LayerKernels:
         """Outside a `mask` the result may be anything."""
         if not shape.kernel:
             return dense_weight_gradient(dy, x)
-        if any(
-            spare := [extra // s for extra, s in zip(_unreached(shape), shape.stride, strict=True)]
-        ):
+        spare = [extra // step for extra, step in zip(_unreached(shape), shape.stride, strict=True)]
+        if any(spare):
             dy = torch.nn.functional.pad(dy, [n for after in spare[::-1] for n in (0, after)])
         weight = x.new_empty(()).expand(shape.weight_shape)  # only its shape is read
-        geometry = _geometry(shape, False, [0] * len(shape.kernel))
-        return _aten.convolution_backward(dy, x, weight, None, *geometry, [False, True, False])[1]
+        wanted = [False, True, False]
+        return _aten.convolution_backward(dy, x, weight, None, *_geometry(shape), wanted)[1]
 
     def with_bias_gradient(
         self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
@@ -97,26 +96,19 @@ class LayerKernels:
         return layout.width * (2 * shape.numbers + unfolded)
 
 
-def stock_gradients(shape: ConvShape, dy: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
-    """Both of a convolution's, as autograd makes them, which is faster than one by one."""
-    geometry = _geometry(shape, False, [0] * len(shape.kernel))
-    return _aten.convolution_backward(dy, x, weight, None, *geometry, [True, True, False])[:2]
-
-
 def bias_gradient(dy: Tensor) -> Tensor:
     return dy.sum([0, *range(2, dy.ndim)])
 
 
-def _geometry(shape: ConvShape, transposed: bool, output_padding: list[int]) -> tuple[object, ...]:
+def _geometry(shape: ConvShape, transposed: bool = False) -> tuple[object, ...]:
+    output_padding = _unreached(shape) if transposed else [0] * len(shape.kernel)
     return shape.stride, shape.padding, shape.dilation, transposed, output_padding, shape.groups
 
 
 def _unreached(shape: ConvShape) -> list[int]:
     """How far each axis of the padded input goes on after the last output's window."""
-    axes = zip(
-        shape.input_size, shape.padding, shape.output_size, shape.stride, shape.spans, strict=True
-    )
-    return [size + 2 * pad - (count - 1) * step - span for size, pad, count, step, span in axes]
+    axes = zip(shape.padded_size, shape.output_size, shape.stride, shape.spans, strict=True)
+    return [size - (count - 1) * step - span for size, count, step, span in axes]
 
 
 STOCK = LayerKernels()

@@ -10,19 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench._internals.torch import has_onednn_linear, onednn_linear, onednn_packed
 
-def is_available() -> bool:
-    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`torch.nn.functional.linear`, with no gradient."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+is_available, product = has_onednn_linear, onednn_linear
 
 
 def packed_product(layer: nn.Linear, tokens: int) -> Callable[[Tensor], Tensor]:
     """A frozen layer, whose weight oneDNN lays out once."""
-    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, tokens)
+    weight = onednn_packed(layer.weight, tokens)
     return lambda x: product(x, weight, layer.bias)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import math
 import statistics
 import time
@@ -13,8 +12,8 @@ from typing import NamedTuple
 import torch
 from filelock import FileLock
 
-from workbench._files import write_atomically
 from workbench._timing import interleave
+from workbench.native.cache import read_record, write_record
 
 _FORMAT = 2
 _ROUNDS, _SECONDS = 7, 0.2  # of a heat
@@ -68,13 +67,7 @@ def measure(stock: Work, ours: Work) -> Race:
 
 
 def _read(file: Path) -> Race | None:
-    """What is missing, damaged or of an older format is only timed again."""
-    try:
-        stored = json.loads(file.read_bytes())
-        race = Race(float(stored["gain"]), bool(stored["noisy"]))
-        return race if stored["format"] == _FORMAT else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    return read_record(file, _FORMAT, lambda own: Race(float(own["gain"]), bool(own["noisy"])))
 
 
 def _keep(file: Path, key: str, race: Race) -> Race:
@@ -84,6 +77,5 @@ def _keep(file: Path, key: str, race: Race) -> Race:
         with FileLock(file.parent / "lock"):
             if (earlier := _read(file)) is not None and (race.noisy or not earlier.noisy):
                 return earlier
-            stored = {"format": _FORMAT, "key": key, **race._asdict()}
-            write_atomically(file, json.dumps(stored).encode())
+            write_record(file, _FORMAT, key=key, gain=race.gain, noisy=race.noisy)
     return race

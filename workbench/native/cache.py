@@ -1,16 +1,22 @@
-"""Keeps compiled libraries under a key, safely when several processes want one at once."""
+"""Keeps compiled libraries and measurements, safely when several processes want one at once."""
 
+import contextlib
 import hashlib
+import json
 import platform
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
 from workbench import _paths
 from workbench._errors import BackendError
+from workbench._files import write_atomically
+
+Record = TypeVar("Record")
 
 
 def key(settings: object, sources: Iterable[Path]) -> str:
@@ -40,6 +46,18 @@ def cached(name: str, make: Callable[[Path], None], suffix: str = ".so") -> Path
             "Set WORKBENCH_CACHE to a folder that can."
         ) from None
     return library
+
+
+def read_record(file: Path, version: int, parse: Callable[[Any], Record]) -> Record | None:
+    """None for one that is missing, damaged or of another format: it is only measured again."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        if (stored := json.loads(file.read_bytes()))["format"] == version:
+            return parse(stored)
+    return None
+
+
+def write_record(file: Path, version: int, **fields: Any) -> None:
+    write_atomically(file, json.dumps({"format": version, **fields}).encode())
 
 
 def run_compiler(command: list[str], advice: str) -> str:

@@ -44,6 +44,10 @@ class ConvShape(NamedTuple):
         """Of the input that one output reads."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
 
+    @property
+    def padded_size(self) -> tuple[int, ...]:
+        return tuple(size + 2 * n for size, n in zip(self.input_size, self.padding, strict=True))
+
     def fields(self) -> list[int]:
         """Those of the C struct, which always has three axes."""
         absent = [1, 1, 1, 1, 1, 0] * (3 - len(self.kernel))

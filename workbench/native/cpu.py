@@ -17,7 +17,7 @@ from torch import Tensor
 from workbench._errors import BackendError
 from workbench.native.conv_shape import ConvShape
 
-_CENSUS_TOTALS = 10
+_MASK_TOTALS = 10
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _TRANSPOSED = -1
 _MOST_KEPT_BYTES = 32 << 20
@@ -146,17 +146,15 @@ class CpuKernels:
     def weight_gradient(
         self, dy: Tensor, x: Tensor, mask: Tensor | None, dbias: Tensor | None = None
     ) -> Tensor:
-        """dy: (tokens, rows) and x: (tokens, columns), with any strides. The mask is contiguous.
-
-        Unless it is None, `dbias` is a contiguous fp32 (rows,), and is written too.
-        """
-        dy, x = _by_rows(dy), _by_rows(x)
+        """dy: (tokens, rows) and x: (tokens, columns), with any strides. Unless it is None,
+        `dbias` is a contiguous fp32 (rows,), and is written too."""
+        dy, x, mask = _by_rows(dy), _by_rows(x), None if mask is None else mask.contiguous()
         gradient = x.new_empty(dy.shape[1], x.shape[1], dtype=torch.float32)
         operands = dy, dy.stride(0), x, x.stride(0), _TYPES[x.dtype], x.shape[0]
         self._call("wb_weight_gradient", *operands, *gradient.shape, mask, gradient, dbias)
         return gradient
 
-    # The tensors below must all be contiguous.
+    # Below, all tensors but a gradient's mask must be contiguous.
 
     def mvue(self, dy: Tensor, draws: Tensor) -> Tensor:
         estimate = torch.empty_like(dy)
@@ -173,9 +171,8 @@ class CpuKernels:
         self, shape: ConvShape, weight: Tensor, back: bool, dtype: torch.dtype, brief: bool
     ) -> Tensor:
         packed = self._buffer(self.packed_bytes(shape, back), brief)
-        self._call(
-            "wb_pack_convolution", _struct(shape, dtype), back, weight, _TYPES[weight.dtype], packed
-        )
+        source = weight, _TYPES[weight.dtype]
+        self._call("wb_pack_convolution", _struct(shape, dtype), back, *source, packed)
         return packed
 
     def convolve(
@@ -190,6 +187,7 @@ class CpuKernels:
         self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
     ) -> Tensor:
         gradient = x.new_empty(shape.weight_shape, dtype=torch.float32)
+        mask = None if mask is None else mask.contiguous()
         self._call("wb_convolution_weight_gradient", _struct(shape, x.dtype), dy, x, mask, gradient)
         return gradient
 
@@ -227,7 +225,7 @@ class CpuKernels:
         self, weight: Tensor, latent: Tensor, masks: Sequence[Tensor], width: int
     ) -> tuple[list[float], Tensor, Tensor, Tensor]:
         """masks: the mask, the previous one and the history. Returns api.h's four outputs."""
-        totals = weight.new_zeros(_CENSUS_TOTALS, dtype=torch.float64)
+        totals = weight.new_zeros(_MASK_TOTALS, dtype=torch.float64)
         groups = weight.new_zeros(2**width, dtype=torch.int64)
         rows, columns = (weight.new_zeros(size, dtype=torch.bool) for size in weight.shape)
         inputs, outputs = (weight, latent, *masks), (totals, groups, rows, columns)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
+from workbench._internals.torch import graphs_replayed
 
 Work = Callable[[], object]
 DEVICE_TYPE = "cuda"
@@ -119,14 +120,7 @@ class Gpu:
 
     def graphs_replayed(self) -> int:
         """How many graphs torch.compile has replayed since `cudagraph_mark_step_begin`."""
-        # torch has no public way to ask, and falls back to plain launches without an error.
-        from torch._inductor.cudagraph_trees import ExecutionState, get_manager
-
-        trees = get_manager(self.index, create_if_none_exists=False)
-        if trees is None or trees.current_node is None or trees.in_new_torch_compile_invocation():
-            return 0
-        replays = trees.path_state is ExecutionState.EXECUTION
-        return len(list(trees.current_node._path_from_root)) if replays else 0
+        return graphs_replayed(self.index)  # it falls back to plain launches without an error
 
     def captured(self, work: Work) -> Work:
         """`work` as a CUDA graph, which replays with no Python in between."""

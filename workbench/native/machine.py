@@ -10,11 +10,9 @@ import torch
 @functools.cache
 def processors(device: torch.device) -> int:
     """How many multiprocessors share a kernel's blocks. The host runs them one by one."""
-    return (
-        1
-        if device.type == "cpu"
-        else torch.cuda.get_device_properties(device).multi_processor_count
-    )
+    if device.type == "cpu":
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @functools.cache

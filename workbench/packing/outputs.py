@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from workbench._errors import InputError, WorkbenchError
+from workbench._internals.torch import tree_leaves
 
 
 def outputs_of(model: nn.Module, example_inputs: Any) -> list[Tensor]:

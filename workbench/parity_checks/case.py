@@ -1,4 +1,4 @@
-"""A parity case: a constructor, its arguments, inputs and tolerances."""
+"""A parity case: a constructor, its arguments and inputs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,11 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.parity_checks.compare import Tolerance
 from workbench.parity_checks.targets import Target
 from workbench.parity_checks.trial import Outcome, run_trial
-
-STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,6 @@ class Case:
     arguments: Mapping[str, Any]
     inputs: tuple[Input, ...]
     options: Mapping[str, Any] = field(default_factory=dict)  # for wb.sparsify
-    rtol: Mapping[torch.dtype, float] = field(default_factory=dict)  # in place of the derived ones
 
     @property
     def name(self) -> str:
@@ -49,7 +45,4 @@ class Case:
             return self.constructor(**self.arguments), tuple(x.make() for x in self.inputs)
 
     def run(self, target: Target) -> Outcome:
-        def tolerance(explained: float) -> Tolerance:
-            return Tolerance(self.rtol.get(target.dtype, explained))
-
-        return run_trial(self.name, *self.build(), target, self.options, tolerance, STEPS, seed=0)
+        return run_trial(self.name, *self.build(), target, self.options)

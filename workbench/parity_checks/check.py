@@ -8,7 +8,6 @@ from torch import nn
 
 from workbench._errors import InputError, require_choice, require_int, require_number, require_type
 from workbench._table import table
-from workbench.parity_checks.compare import Tolerance
 from workbench.parity_checks.targets import Target, targets
 from workbench.parity_checks.trial import Outcome, run_trial
 from workbench.sparsity.engine import watch
@@ -68,15 +67,10 @@ def check(
         raise InputError(f"no back end can run on {device}: {' '.join(absent.values())}")
     arguments = inputs if isinstance(inputs, tuple | Mapping) else (inputs,)
     options = options or _as_it_is(module)
-
-    def tolerance(explained: float) -> Tolerance:
-        return Tolerance(explained if rtol is None else rtol, atol)
-
     results, name = Results(absent), type(module).__name__
     for target in found:
-        results[target] = run_trial(
-            name, module, arguments, target, options, tolerance, steps, seed
-        )
+        trial = name, module, arguments, target, options
+        results[target] = run_trial(*trial, steps=steps, seed=seed, rtol=rtol, atol=atol)
     return results
 
 

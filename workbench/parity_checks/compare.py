@@ -1,10 +1,8 @@
 """Compares named tensors, within what rounding can explain."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,21 +32,6 @@ def rounding(dtype: torch.dtype, reduction: int, products: int = 1) -> float:
     return 2 * (torch.finfo(dtype).eps + summed) * math.sqrt(products)
 
 
-def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """Looks through tuples, lists, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from tensors_in(item, f"{name}[{key!r}]")
-    elif isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            yield from tensors_in(item, f"{name}[{index}]")
-    elif dataclasses.is_dataclass(value):
-        for key, item in vars(value).items():
-            yield from tensors_in(item, f"{name}.{key}")
-
-
 def compare(
     where: str, ours: Named, stock: Named, tolerance: Tolerance, scales: Mapping[str, float]
 ) -> float:
@@ -74,9 +57,8 @@ def compare(
 
 def magnitude(tensor: Tensor) -> float:
     """Of the largest finite element."""
-    values = (
-        tensor if tensor.layout == torch.strided else tensor.to_sparse_coo().coalesce().values()
-    )
+    is_dense = tensor.layout == torch.strided
+    values = tensor if is_dense else tensor.to_sparse_coo().coalesce().values()
     return float(values.detach().abs().nan_to_num(0, 0, 0).max()) if values.numel() else 0.0
 
 
@@ -95,9 +77,8 @@ def _worst(
         return 0.0
     allowed = 0.0
     if expected.is_floating_point() or expected.is_complex():
-        allowed = tolerance.atol + tolerance.rtol * (
-            magnitude(expected) if scale is None else scale
-        )
+        scale = magnitude(expected) if scale is None else scale
+        allowed = tolerance.atol + tolerance.rtol * scale
     wide = torch.complex128 if expected.is_complex() else torch.float64
     errors = (found.to(wide) - expected.to(wide)).abs().nan_to_num(math.inf, math.inf)
     errors = errors.masked_fill(same, -1)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench._errors import BackendError
+from workbench._internals.torch import ConvNd
 from workbench.backends import rules
 from workbench.nn import SemiSparseActivationLinear, SemiSparseLinear
 from workbench.nn.modules.accelerated import convolution_args
@@ -31,7 +32,7 @@ def why_not(case: Case) -> str | None:
     module = case.build()[0]
     if isinstance(module, SemiSparseActivationLinear):
         return "it makes Linear's calls, with the operands swapped"
-    single = isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
+    single = isinstance(module, nn.Linear | ConvNd)
     return None if single else "not a Linear or a convolution"
 
 
@@ -47,7 +48,7 @@ def run_program(command: Sequence[str], cases: Sequence[Case], on_gpu: bool = Fa
             for name in _ONLY_ON_A_CPU if on_gpu else ():
                 del expected[name]
             found = {name: _read(folder / name, like) for name, like in expected.items()}
-            tolerance = Tolerance(case.rtol.get(dtype, rounding(dtype, reduction)))
+            tolerance = Tolerance(rounding(dtype, reduction))
             worst = max(worst, compare(f"{case.name}, in C++", found, expected, tolerance, {}))
     return worst
 

@@ -3,25 +3,18 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from workbench._internals.torch import DropoutNd, convert_tensors, tree_map_only
 from workbench.backends import rules
 from workbench.nn.modules.accelerated import decelerate
 from workbench.nn.modules.relu2 import name_input_backend
 from workbench.nn.modules.semi_sparse import RunTimeSparse
-from workbench.parity_checks.compare import (
-    Named,
-    Tolerance,
-    compare,
-    magnitude,
-    rounding,
-    tensors_in,
-)
+from workbench.parity_checks.compare import Named, Tolerance, compare, magnitude, rounding
 from workbench.parity_checks.targets import Target
 from workbench.sparsity.selection.candidates import select
 from workbench.sparsity.sparsify import sparsify
@@ -41,7 +34,7 @@ class _Side:
 
     def __init__(self, module: nn.Module, inputs: Any, target: Target, seed: int) -> None:
         self.model, self._seed = copy.deepcopy(module).to(target.device), seed
-        self.model._apply(lambda tensor: _cast(tensor, target.dtype))
+        convert_tensors(self.model, lambda tensor: _cast(tensor, target.dtype))
         for part in self.model.modules():
             decelerate(part)
             name_input_backend(part, target.backend)
@@ -90,7 +83,7 @@ class _Side:
         self.optimizer.param_groups[0]["lr"] = rate
         self.model.train()
         for part in () if at_random else self.model.modules():
-            if isinstance(part, nn.modules.dropout._DropoutNd):
+            if isinstance(part, DropoutNd):
                 part.eval()
             elif isinstance(part, nn.MultiheadAttention | nn.RNNBase):
                 part.dropout = 0.0
@@ -103,6 +96,21 @@ class _Side:
         generator = torch.Generator().manual_seed(self._seed)
         live = [y for y in outputs.values() if y.requires_grad]
         return live, [noise(y, generator) for y in live]
+
+
+def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """Looks through tuples, lists, mappings and dataclasses."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors_in(item, f"{name}[{key!r}]")
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, f"{name}[{index}]")
+    elif is_dataclass(value):
+        for key, item in vars(value).items():
+            yield from tensors_in(item, f"{name}.{key}")
 
 
 def noise(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -125,24 +133,26 @@ def run_trial(
     inputs: Any,
     target: Target,
     options: Mapping[str, Any],
-    tolerance: Callable[[float], Tolerance],
-    steps: int,
-    seed: int,
+    steps: int = 5,
+    seed: int = 0,
+    rtol: float | None = None,
+    atol: float = 0.0,
 ) -> Outcome:
-    """`options` are for `wb.sparsify`. `tolerance` gets the error that rounding explains."""
+    """`options` are for `wb.sparsify`. With no `rtol`, it is the error that rounding explains."""
     plain = Target(torch.device("cpu"), "masked", target.dtype)
     with _repeatable(module, target.device):
         ours, stock = (_Side(module, inputs, side, seed) for side in (target, plain))
         report = _sparsify(ours, stock, target, options)
         expected = stock.evaluate()
         explained = rounding(target.dtype, *_extent(stock.model, expected))
-        worst = _compare(f"{where}, {target}", ours.evaluate(), expected, tolerance(explained))
+        # After the steps, the weights differ by rounding too.
+        first, later = (Tolerance(n * explained if rtol is None else rtol, atol) for n in (1, 2))
+        worst = _compare(f"{where}, {target}", ours.evaluate(), expected, first)
         if steps:
             rate = _rate(stock)
             for side in (ours, stock):
                 side.train(steps, rate, at_random=target.device.type == "cpu")
-            # The weights now differ by rounding too.
-            where, later = f"{where}, {target}, after {steps} SGD steps", tolerance(2 * explained)
+            where = f"{where}, {target}, after {steps} SGD steps"
             worst = max(worst, _compare(where, ours.evaluate(), stock.evaluate(), later))
         return Outcome(report(), worst)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from workbench._internals.torch import NormBase
 from workbench.surgery import sizes
 from workbench.surgery.edits import Edits
 from workbench.surgery.fold import Fold
@@ -83,6 +84,6 @@ def _resize_norms(graph: Graph, keep: np.ndarray, edits: Edits) -> None:
         shape = tuple(n if a is None else int(keep[graph.of(a)].sum()) for a, n in pairs)
         if isinstance(module, nn.LayerNorm | nn.RMSNorm):
             edits.set_size(module, "normalized_shape", shape)
-        elif isinstance(module, nn.GroupNorm | nn.modules.batchnorm._NormBase):
+        elif isinstance(module, nn.GroupNorm | NormBase):
             (name,) = sizes.sizes_of(module)
             edits.set_size(module, name, shape[0])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench._internals.torch import parameter_table
 from workbench.surgery.sizes import Size
 
 # On a module that was shrunk: the names of the tensors and sizes that changed. Plain data, so that
@@ -38,7 +39,7 @@ class Edits(contextlib.ExitStack):
 
     def add_bias(self, module: nn.Module, values: Tensor) -> nn.Parameter:
         bias = nn.Parameter(values, requires_grad=module.get_parameter("weight").requires_grad)
-        self.assign(module._parameters, "bias", bias)
+        self.assign(parameter_table(module), "bias", bias)
         self.mark(module, "bias")
         return bias
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from workbench._errors import InputError
+from workbench._internals.torch import tree_leaves
 from workbench.surgery import choice, sizes
 from workbench.surgery.edits import Edits
 from workbench.surgery.flow import Consumer

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from workbench._errors import InputError
@@ -46,9 +47,9 @@ def unused(model: nn.Module, trace: Trace) -> list[str]:
 
 
 def require_plain(model: nn.Module) -> None:
-    wrappers = nn.parallel.DistributedDataParallel | nn.DataParallel
+    wrappers = nn.parallel.DistributedDataParallel | nn.DataParallel | torch.jit.ScriptModule
     for module in model.modules():
-        if isinstance(module, wrappers) or hasattr(module, "_c"):  # the latter is TorchScript
+        if isinstance(module, wrappers):
             raise InputError(
                 f"the channels of a {type(module).__name__} cannot be changed. Work on the plain "
                 "model, and wrap it afterwards."
@@ -220,9 +221,8 @@ def _balance_attention(model: nn.Module, flow: Flow) -> None:
     held: Mapping[int, list[Any]] = flow.held
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention) and id(module.out_proj.weight) in held:
-            queries = (
-                module.q_proj_weight if module.in_proj_weight is None else module.in_proj_weight
-            )
+            packed = module.in_proj_weight
+            queries = module.q_proj_weight if packed is None else packed
             parts = [held[id(queries)][1], *held[id(module.out_proj.weight)]]
             if module.embed_dim > 1:
                 reason = f"the heads of {name or 'the model'} must add up to its width"

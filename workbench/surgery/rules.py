@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workbench._internals.torch import overload_name, schema
 from workbench.surgery import layers, movement
 from workbench.surgery.movement import Rule
 
@@ -46,15 +47,15 @@ _SPATIAL = re.compile(r"(adaptive_)?(max|avg)_pool\dd(_with_indices)?|_?upsample
 @functools.cache
 def rule_for(op: Any) -> Rule | None:
     name = op.overloadpacket.__name__
-    if op.namespace != "aten" or not op._schema.returns:
+    if op.namespace != "aten" or not schema(op).returns:
         return None
-    if torch.Tag.pointwise in op.tags and "Tensor" in str(op._schema.returns[0].type):
+    if torch.Tag.pointwise in op.tags and "Tensor" in str(schema(op).returns[0].type):
         return movement.pointwise
-    if any(argument.is_out for argument in op._schema.arguments):
+    if any(argument.is_out for argument in schema(op).arguments):
         return None
     if _SPATIAL.fullmatch(name):
         return movement.spatial
     if name.endswith("_") and not name.endswith("__"):  # in place
-        twin = getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None)
+        twin = getattr(getattr(torch.ops.aten, name[:-1], None), overload_name(op), None)
         return _BY_NAME.get(name[:-1]) if twin is None else rule_for(twin)
     return _BY_NAME.get(name)

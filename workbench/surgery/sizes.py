@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import nn
 
+from workbench._internals.torch import ConvNd, NormBase, buffer_table, parameter_table
+
 Shape = tuple[int, ...]
 Size = int | Shape
 
-_CONVOLUTIONS, _BATCH_NORMS = nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase
 _STOCK: dict[Any, tuple[str, ...]] = {
     nn.Linear: ("in_features", "out_features"),
-    _CONVOLUTIONS: ("in_channels", "out_channels", "groups"),
-    _BATCH_NORMS: ("num_features",),
+    ConvNd: ("in_channels", "out_channels", "groups"),
+    NormBase: ("num_features",),
     nn.LayerNorm | nn.RMSNorm: ("normalized_shape",),
     nn.GroupNorm: ("num_channels",),
     nn.PReLU: ("num_parameters",),
@@ -48,13 +49,13 @@ def as_size(value: Any) -> Size | None:
 
 def shapes_of(module: nn.Module) -> dict[str, Shape]:
     """Of its own parameters and buffers."""
-    tensors = {**module._parameters, **module._buffers}
+    tensors = parameter_table(module) | buffer_table(module)
     return {name: tuple(tensor.shape) for name, tensor in tensors.items() if tensor is not None}
 
 
 def can_gain_bias(module: nn.Module) -> bool:
-    has_slot = "bias" in module._parameters and module._parameters["bias"] is None
-    return has_slot and isinstance(module, nn.Linear | _CONVOLUTIONS)
+    has_slot = "bias" in parameter_table(module) and module.bias is None
+    return has_slot and isinstance(module, nn.Linear | ConvNd)
 
 
 def sizes_for(module: nn.Module, shapes: Mapping[str, Shape]) -> dict[str, Size]:
@@ -75,7 +76,7 @@ def sizes_for(module: nn.Module, shapes: Mapping[str, Shape]) -> dict[str, Size]
         return {}
     if isinstance(module, nn.Linear):
         return {"out_features": weight[0], "in_features": weight[1]}
-    if isinstance(module, _CONVOLUTIONS):
+    if isinstance(module, ConvNd):
         groups = module.groups
         if groups > 1 and groups == module.in_channels:  # depthwise
             groups = groups * weight[0] // own["weight"][0]
@@ -96,12 +97,12 @@ def shapes_for(module: nn.Module, sizes: Mapping[str, Size]) -> dict[str, Shape]
     m: Any = SimpleNamespace(**{**vars(module), **sizes})
     if isinstance(module, nn.Linear):
         return {"weight": (m.out_features, m.in_features), "bias": (m.out_features,)}
-    if isinstance(module, _CONVOLUTIONS):
+    if isinstance(module, ConvNd):
         whole, grouped = (m.out_channels, m.in_channels)[:: -1 if m.transposed else 1]
         if whole % m.groups or grouped % m.groups:
             return {"weight": ()}
         return {"weight": (whole, grouped // m.groups, *m.kernel_size), "bias": (m.out_channels,)}
-    if isinstance(module, _BATCH_NORMS):
+    if isinstance(module, NormBase):
         return dict.fromkeys(("weight", "bias", "running_mean", "running_var"), (m.num_features,))
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
         return dict.fromkeys(("weight", "bias"), tuple(m.normalized_shape))

@@ -12,10 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from workbench._internals.torch import (
+    TorchDispatchMode,
+    buffer_table,
+    schema,
+    tree_leaves,
+    tree_map_only,
+)
 from workbench.nn.modules.accelerated import as_stock
 from workbench.surgery.sizes import Shape
 
@@ -60,7 +65,7 @@ class Trace:
         """The steps that bear on what the model returns, or that have some other effect."""
         values, steps = set(self.returned), set()
         for step in reversed(self.steps):
-            if step.op._schema.is_mutable or not step.outputs or values.intersection(step.outputs):
+            if schema(step.op).is_mutable or not step.outputs or values.intersection(step.outputs):
                 values.update(step.inputs)
                 steps.add(step)
         return steps
@@ -149,7 +154,7 @@ class _Recorder(TorchDispatchMode):
             self._called.pop()
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
-        defaults = {own.name: own.default_value for own in op._schema.arguments}
+        defaults = {own.name: own.default_value for own in schema(op).arguments}
         given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         arguments = tree_map_only(Tensor, self.value, given)
         inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
@@ -183,7 +188,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         for buffer in model.buffers():
             stack.callback(buffer.data.copy_, buffer.clone())
         for module in model.modules():
-            for table in (vars(module), module._buffers):
+            for table in (vars(module), buffer_table(module)):
                 stack.callback(table.update, dict(table))
                 stack.callback(table.clear)
             module.training = False

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from workbench.backends import rules
-from workbench.backends.cuda.tensor_cores import ELEMENTS
+from workbench.backends.cuda.tensor_cores import ELEMENTS, TensorCoreBackend
 from workbench.backends.masked import MASKED
 from workbench.backends.mvue import estimate_rows, hashed_draws
 from workbench.native import cuda, machine
 from workbench.patterns import NM
 
 if TYPE_CHECKING:
-    from workbench.backends.cuda.cusparselt import CusparseltBackend
     from workbench.backends.cuda.cutlass import Check, CutlassBackend
 
 _SHAPE = 134, 261  # ragged, and several blocks each way
@@ -96,7 +95,7 @@ def _estimate(backend: "CutlassBackend") -> None:
         backend.require_equal(ours, estimate_rows(dy.to(dtype), draws), f"MVUE, {dtype}")
 
 
-def check_drawn_gradient(backend: "CutlassBackend | CusparseltBackend") -> None:
+def check_drawn_gradient(backend: TensorCoreBackend) -> None:
     """The first size has more steps along the tokens than a pipeline has stages. The second has
     over two tiles for each multiprocessor. Estimates of -1, 0 and 1 keep every sum exact."""
     device, seed = backend.gpu.device, torch.tensor(2**32 + 5, device="cpu")

@@ -13,9 +13,9 @@ from workbench.backends import rules
 from workbench.backends.cuda.cusparselt import CusparseltBackend
 from workbench.backends.cuda.cutlass import CutlassBackend
 from workbench.backends.cuda.loading import Loader
-from workbench.backends.cuda.products import Products, Stock
+from workbench.backends.cuda.products import Stock
 from workbench.backends.cuda.race import Course, linear_course, race
-from workbench.backends.cuda.tensor_cores import ELEMENTS, GpuBackend
+from workbench.backends.cuda.tensor_cores import ELEMENTS, GpuBackend, Products
 from workbench.backends.cuda.tuning import size_class
 from workbench.backends.masked import MaskedBackend
 from workbench.backends.triton.block import BlockBackend

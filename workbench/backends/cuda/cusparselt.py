@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
+from workbench._internals.torch import cusparselt_compress, cusparselt_product
 from workbench.backends import rules
 from workbench.backends.cuda import reuse
 from workbench.backends.cuda.checks import check_drawn_gradient
@@ -66,9 +67,6 @@ class CusparseltBackend(TensorCoreBackend):
         how = dtype, trusted, training
         return reuse.once(self.gpu, matrix, (self.name, *how), lambda: self.prepared(matrix, *how))
 
-    def packed_once(self, weight: Tensor) -> Product:
-        return self.prepared(weight, weight.dtype, trusted=False, training=False)
-
     def prepared(
         self, matrix: Tensor, dtype: torch.dtype, trusted: bool, training: bool
     ) -> Product:
@@ -92,19 +90,19 @@ class CusparseltBackend(TensorCoreBackend):
         bias = _nan_where(_overfull_rows(ready), None, x.dtype)
         dense = padded(x, _WEIGHT_UNIT, _TOKEN_UNIT)
         with self._handle():
-            y = torch._cslt_sparse_mm(torch._cslt_compress(ready), dense, bias=bias)
+            y = cusparselt_product(cusparselt_compress(ready), dense, bias=bias)
         return cropped(y, dy.shape[1], x.shape[1])
 
     def _compressed(self, weight: Tensor, rows: int | None = None) -> Product:
         # torch checks no strides here: the weight must be contiguous, and x.T a plain transpose.
         with self._handle():
-            compressed = torch._cslt_compress(padded(weight, _WEIGHT_UNIT, _WEIGHT_UNIT))
+            compressed = cusparselt_compress(padded(weight, _WEIGHT_UNIT, _WEIGHT_UNIT))
         kept_rows = rows or len(weight)
 
         def product(x: Tensor, bias: Tensor | None) -> Tensor:
             ready, bias = padded(x, _TOKEN_UNIT, _WEIGHT_UNIT), padded_bias(bias, _WEIGHT_UNIT)
             with self._handle():
-                y = torch._cslt_sparse_mm(compressed, ready.T, bias=bias, transpose_result=True)
+                y = cusparselt_product(compressed, ready.T, bias=bias, transpose_result=True)
             return cropped(y, len(x), kept_rows)
 
         return product

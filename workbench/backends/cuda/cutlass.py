@@ -72,9 +72,6 @@ class CutlassBackend(TensorCoreBackend):
 
         return reuse.once(self.gpu, weight, (self.name, rule, dtype), pack)
 
-    def packed_once(self, weight: Tensor) -> Product:
-        return self.prepared(weight, weight.dtype, trusted=False, training=False)
-
     def prepared(
         self, matrix: Tensor, dtype: torch.dtype, trusted: bool, training: bool
     ) -> Product:

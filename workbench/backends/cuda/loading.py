@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workbench._errors import BackendError, warn
+from workbench._errors import warn
 from workbench.backends import triton
 from workbench.backends.cuda import probation
 from workbench.backends.cuda.cusparselt import CusparseltBackend
@@ -14,7 +14,6 @@ from workbench.backends.cuda.cutlass import CutlassBackend
 from workbench.backends.masked import MASKED, MaskedBackend
 from workbench.backends.triton import step
 from workbench.backends.triton.block import BlockBackend
-from workbench.backends.triton.identity import build_id
 from workbench.native.gpu import Gpu
 
 HOOKS = "hooks"
@@ -23,17 +22,15 @@ HOOKS = "hooks"
 class HooksOnly(step.StepBackend):
     """Stock torch's products, with the work around a step fused."""
 
+    build_id = staticmethod(triton.build_id)
+
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
 
     @classmethod
     def load(cls, gpu: Gpu) -> "HooksOnly":
-        if reason := triton.why_none():
-            raise BackendError(f"{reason}.")
+        triton.require()
         return cls(gpu)
-
-    def build_id(self) -> str:
-        return build_id()
 
     def test_own_kernels(self) -> None:
         step.self_test(self.gpu.device)

@@ -7,7 +7,6 @@ The unfolded input has its channels last, padded to a multiple of 4, so that a 2
 import functools
 import itertools
 import math
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from torch.nn.functional import pad
 
 from workbench.backends import rules
 from workbench.backends.cuda import reuse
-from workbench.backends.cuda.products import Operands, Product
+from workbench.backends.cuda.products import Product
 from workbench.backends.cuda.tensor_cores import TensorCoreBackend
 from workbench.backends.layer_kernels import Fixed, LayerKernels, Layout
 from workbench.native.conv_shape import ConvShape
@@ -33,7 +32,6 @@ class Lowered(LayerKernels):
         self, backend: TensorCoreBackend, rule: str, transposed: bool, trusted: bool, training: bool
     ) -> None:
         self.name, self._backend = backend.name, backend
-        self._operands = cast(Operands, backend)
         self._trusted, self._training = trusted, training
         both_ways = rule == rules.HELD_BOTH_WAYS
         self._forward, self._back = both_ways or not transposed, both_ways or transposed
@@ -54,9 +52,8 @@ class Lowered(LayerKernels):
             matrices = map(_matrix, weight.chunk(groups))
             return [self._backend.packed_once((m.T if back else m).contiguous()) for m in matrices]
 
-        return lambda shape, x, bias: (_back if back else _forward)(
-            shape, x, packed(shape.groups), bias
-        )
+        product = _back if back else _forward
+        return lambda shape, x, bias: product(shape, x, packed(shape.groups), bias)
 
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return self._backend.estimate(dy, draws)
@@ -64,10 +61,9 @@ class Lowered(LayerKernels):
     def drawn_gradient(self, shape: ConvShape, dy: Tensor, x: Tensor, seed: Tensor) -> Tensor:
         """MVUE's weight gradient. The estimate's transpose is 2:4, and takes the weight's place."""
         groups = enumerate(zip(_by_token(shape, dy), x.chunk(shape.groups, 1), strict=True))
+        drawn = self._backend.drawn_gradient
         parts = [
-            self._operands.drawn_gradient(
-                own, _unfolded(shape, images), seed, group * shape.outputs
-            )
+            drawn(own, _unfolded(shape, images), seed, group * shape.outputs)
             for group, (own, images) in groups
         ]
         by_tap = _joined(parts, 0).unflatten(1, (*shape.kernel, -1))
@@ -78,14 +74,15 @@ class Lowered(LayerKernels):
 
         def prepare() -> list[Product]:
             matrices = map(_matrix, weight.chunk(groups))
-            return [self._operands.prepared(m.T if back else m, *how) for m in matrices]
+            return [self._backend.prepared(m.T if back else m, *how) for m in matrices]
 
         return reuse.once(self._backend.gpu, weight, (self.name, groups, back, *how), prepare)
 
     def scratch(self, shape: ConvShape, layout: Layout) -> int:
-        columns = round_up(math.prod(shape.kernel) * round_up(shape.inputs, 4), BLOCK)
+        channels = round_up(shape.inputs, 4)
+        columns = round_up(math.prod(shape.kernel) * channels, BLOCK)
         rows, tokens = round_up(shape.outputs, BLOCK), round_up(shape.tokens, 8)
-        padded = shape.batch * shape.groups * round_up(shape.inputs, 4) * math.prod(_reach(shape))
+        padded = shape.batch * shape.groups * channels * math.prod(shape.padded_size)
         # Each operand is made, and then copied to be padded or cropped.
         own = 4 * tokens * (columns + shape.groups * rows) + 8 * padded + 12 * rows * columns
         return max(own, super().scratch(shape, layout))
@@ -117,25 +114,13 @@ def _matrix(weight: Tensor) -> Tensor:
     return (pad(last, (0, missing)) if missing else last).flatten(1)
 
 
-def _reach(shape: ConvShape) -> list[int]:
-    return [
-        size + 2 * padding for size, padding in zip(shape.input_size, shape.padding, strict=True)
-    ]
-
-
 def _unfolded(shape: ConvShape, x: Tensor) -> Tensor:
     """(tokens, taps * channels)."""
-    amounts = [
-        0,
-        -shape.inputs % 4,
-        *(n for padding in shape.padding[::-1] for n in (padding, padding)),
-    ]
+    amounts = [0, -shape.inputs % 4, *(n for own in shape.padding[::-1] for n in (own, own))]
     x = pad(x.movedim(1, -1), amounts) if any(amounts) else x.movedim(1, -1)
-    for axis, span in enumerate(shape.spans):
-        windows = x.unfold(axis + 1, span, shape.stride[axis]).narrow(
-            axis + 1, 0, shape.output_size[axis]
-        )
-        x = windows[..., :: shape.dilation[axis]]
+    axes = zip(shape.spans, shape.stride, shape.output_size, shape.dilation, strict=True)
+    for dim, (span, stride, count, dilation) in enumerate(axes, 1):
+        x = x.unfold(dim, span, stride).narrow(dim, 0, count)[..., ::dilation]
     return x.movedim(len(shape.kernel) + 1, -1).reshape(shape.tokens, -1)
 
 
@@ -143,13 +128,10 @@ def _folded(shape: ConvShape, columns: Tensor) -> Tensor:
     """The adjoint of `_unfolded`, with channels last. Overlapping windows are summed in fp32."""
     if not shape.kernel:
         return columns[:, : shape.inputs]
-    taps = columns.view(shape.batch, *shape.output_size, math.prod(shape.kernel), -1)[
-        ..., : shape.inputs
-    ]
-    sums = taps.new_zeros(shape.batch, *_reach(shape), shape.inputs, dtype=torch.float32)
-    for tap, place in zip(
-        taps.unbind(-2), itertools.product(*map(range, shape.kernel)), strict=True
-    ):
+    taps = columns.view(shape.batch, *shape.output_size, math.prod(shape.kernel), -1)
+    sums = taps.new_zeros(shape.batch, *shape.padded_size, shape.inputs, dtype=torch.float32)
+    places = itertools.product(*map(range, shape.kernel))
+    for tap, place in zip(taps[..., : shape.inputs].unbind(-2), places, strict=True):
         axes = zip(place, shape.dilation, shape.stride, shape.output_size, strict=True)
         sums[:, *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes)] += tap
     inner = zip(shape.padding, shape.input_size, strict=True)

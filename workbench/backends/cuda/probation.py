@@ -13,14 +13,13 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from filelock import FileLock
 
 from workbench import _paths
 from workbench._errors import say, warn
-from workbench._files import write_atomically
 from workbench.native import cache, machine
 from workbench.native.gpu import Gpu
 
@@ -75,19 +74,17 @@ def _alone(file: Path) -> Iterator[None]:
 
 
 def _read(file: Path, asked: float) -> Outcome | None:
-    """What is missing, damaged or of another format is only tested again."""
-    try:
-        stored = json.loads(file.read_bytes())
-        outcome = Outcome(stored["failure"], stored["until"])
-        sound = stored["format"] == _FORMAT and isinstance(outcome.failure, str | None)
-        return outcome if sound and (outcome.until is None or outcome.until > asked) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    def valid(stored: Any) -> Outcome | None:
+        failure, until = stored["failure"], stored["until"]
+        holds = isinstance(failure, str | None) and (until is None or until > asked)
+        return Outcome(failure, until) if holds else None
+
+    return cache.read_record(file, _FORMAT, valid)
 
 
 def _write(file: Path, outcome: Outcome) -> None:
     try:
-        write_atomically(file, json.dumps({"format": _FORMAT, **outcome._asdict()}).encode())
+        cache.write_record(file, _FORMAT, failure=outcome.failure, until=outcome.until)
     except OSError as error:
         warn(
             f"self-tests cannot be remembered in {file.parent} ({error.strerror}), so each run "
@@ -134,12 +131,10 @@ def _import_path() -> str:
 
 
 def _understood(printed: str, status: int) -> Outcome:
-    try:
-        answer = (
-            json.loads(printed.rpartition(MARK)[2].partition("\n")[0]) if MARK in printed else None
-        )
-    except ValueError:
-        answer = None
+    answer = None
+    if MARK in printed:
+        with contextlib.suppress(ValueError):
+            answer = json.loads(printed.rpartition(MARK)[2].partition("\n")[0])
     match answer:
         case {"wrong": str(reason)}:
             return Outcome(f"{reason} {_RETRY}")

@@ -1,7 +1,6 @@
-"""A layer's two products that read the weight, as every GPU back end offers them."""
+"""The dense stand-in for a 2:4 back end, and the room that either keeps for the backward pass."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,35 +12,6 @@ from workbench.native.cuda import packed_bytes
 Product = Callable[[Tensor, Tensor | None], Tensor]  # by one matrix, of its input and a bias
 
 
-class Products(Protocol):
-    """The weight is of x's dtype, or fp32. No tensor is empty.
-
-    `kept` comes from `new_kept` in training, and is None otherwise. `forward` fills it with
-    whatever the same object's `input_gradient` needs. Under a held mask it may be empty, and
-    `input_gradient` then turns to the weight again.
-    """
-
-    name: str
-
-    def forward(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, kept: Tensor | None
-    ) -> Tensor: ...
-
-    def input_gradient(self, dy: Tensor, weight: Tensor, rule: str, kept: Tensor) -> Tensor: ...
-
-
-class Operands(Protocol):
-    """What a 2:4 back end offers beside `Products`, for any layer to be built on."""
-
-    def prepared(
-        self, matrix: Tensor, dtype: torch.dtype, trusted: bool, training: bool
-    ) -> Product:
-        """The product by a 2:4 matrix of any strides. Unless it is `trusted`, this may wait."""
-
-    def drawn_gradient(self, dy: Tensor, x: Tensor, seed: Tensor, first_feature: int) -> Tensor:
-        """dy^T x, of MVUE's estimate of dy. Its features are the layer's from `first_feature`."""
-
-
 def new_kept(weight: Tensor, rule: str) -> Tensor:
     """Room for the packed transpose, or for a mask. The size is the same for every back end, since
     a compiler must know it before one is chosen."""
@@ -50,7 +20,7 @@ def new_kept(weight: Tensor, rule: str) -> Tensor:
 
 
 class Stock:
-    """Dense products. `masks` prunes the weight, where the rule says so."""
+    """A TensorCoreBackend's two products, dense. `masks` prunes where the rule says so."""
 
     name = "masked"
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from workbench.backends import rules
 from workbench.backends.cuda.loading import attempt
-from workbench.backends.cuda.products import Products, Stock, new_kept
-from workbench.backends.cuda.tensor_cores import GpuBackend, is_tended, vouch
+from workbench.backends.cuda.products import Stock, new_kept
+from workbench.backends.cuda.tensor_cores import GpuBackend, Products, is_tended, vouch
 from workbench.native.gpu import Gpu
 
 Results = dict[str, Tensor]

@@ -3,17 +3,18 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench._errors import BackendError
+from workbench._internals.torch import version
 from workbench.backends import rules
-from workbench.backends.cuda.products import Stock, new_kept
+from workbench.backends.cuda.products import Product, Stock, new_kept
 from workbench.backends.masked import MASKED
 from workbench.backends.mvue import estimate_rows
+from workbench.backends.operands import integers
 from workbench.backends.triton.step import StepBackend
 from workbench.native import machine
 from workbench.native.gpu import Gpu
@@ -28,7 +29,7 @@ _vouched = WeakIdKeyDictionary()
 
 def vouch(tensor: Tensor) -> None:
     if not tensor.is_inference():
-        _vouched[tensor.untyped_storage()] = tensor._version
+        _vouched[tensor.untyped_storage()] = version(tensor)
 
 
 def expect_vouching(tensor: Tensor) -> None:
@@ -60,19 +61,31 @@ class GpuBackend(StepBackend):
 
 
 class TensorCoreBackend(GpuBackend, ABC):
-    """For 2:4. Has the methods of `Products` too."""
+    """For 2:4. A weight is of x's dtype, or fp32. No tensor is empty."""
 
     @abstractmethod
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, rule: str, kept: Tensor | None
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """In training, it fills `kept`, from `new_kept`, with what `input_gradient` needs."""
 
     @abstractmethod
-    def input_gradient(self, dy: Tensor, weight: Tensor, rule: str, kept: Tensor) -> Tensor: ...
+    def input_gradient(self, dy: Tensor, weight: Tensor, rule: str, kept: Tensor) -> Tensor:
+        """Under a held mask `kept` may be empty, and it then turns to the weight again."""
 
     @abstractmethod
-    def packed_once(self, weight: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+    def prepared(
+        self, matrix: Tensor, dtype: torch.dtype, trusted: bool, training: bool
+    ) -> Product:
+        """The product by a 2:4 matrix of any strides. Unless it is `trusted`, this may wait."""
+
+    @abstractmethod
+    def drawn_gradient(self, dy: Tensor, x: Tensor, seed: Tensor, first_feature: int) -> Tensor:
+        """dy^T x, of MVUE's estimate of dy. Its features are the layer's from `first_feature`."""
+
+    def packed_once(self, weight: Tensor) -> Product:
         """The product by a weight that will not change. It waits to check that it is 2:4."""
+        return self.prepared(weight, weight.dtype, trusted=False, training=False)
 
     def estimate(self, dy: Tensor, draws: Tensor) -> Tensor:
         return estimate_rows(dy, draws)
@@ -88,9 +101,8 @@ class TensorCoreBackend(GpuBackend, ABC):
 
         Writes through `.data` leave the version as it is, so a back end still checks on the device.
         """
-        known = (
-            not weight.is_inference() and _vouched.get(weight.untyped_storage()) == weight._version
-        )
+        storage = weight.untyped_storage()
+        known = not weight.is_inference() and _vouched.get(storage) == version(weight)
         return not known and not self.gpu.capturing()
 
     def self_test(self) -> None:
@@ -100,11 +112,8 @@ class TensorCoreBackend(GpuBackend, ABC):
 
     def _test_layouts(self) -> None:
         """The sizes are ragged and span several tiles, so that a wrong layout cannot pass."""
-        generator = torch.Generator().manual_seed(0)
-        weight, x, dy, bias = (
-            torch.randint(-2, 3, shape, generator=generator, dtype=torch.float64, device="cpu")
-            for shape in ((270, 390), (139, 390), (139, 270), (270,))
-        )
+        operands = integers(2, (270, 390), (139, 390), (139, 270), (270,))
+        weight, x, dy, bias = (operand.double() for operand in operands)
         pruned = MASKED.pruned(weight, rules.PRUNED_TO)
         expected = {"forward": x @ pruned.T + bias, "input gradient": dy @ pruned}
         sources = {rules.BY_MAGNITUDE: weight.float(), rules.HELD_BOTH_WAYS: pruned}
@@ -120,16 +129,14 @@ class TensorCoreBackend(GpuBackend, ABC):
     def _test_many_tiles(self) -> None:
         """A persistent kernel takes its pipeline round again only once a multiprocessor has had a
         third tile, since two may be under way at once. Here there is no bias."""
-        device, generator = self.gpu.device, torch.Generator().manual_seed(0)
+        device = self.gpu.device
         whole = _WIDEST_TILE * math.isqrt(2 * machine.processors(device))
-        weight, x = (
-            torch.randint(
-                -1, 2, (rows, 390), generator=generator, dtype=torch.float32, device="cpu"
-            )
-            for rows in (whole + 14, whole + 11)
-        )
+        weight, x = integers(1, (whole + 14, 390), (whole + 11, 390))
         weight, x = MASKED.pruned(weight, NM(2, 4)).to(device), x.to(device)
         expected = x @ weight.T  # which is exact in TF32 too
         for dtype in ELEMENTS:
             y = self.forward(x.to(dtype), weight.to(dtype), None, rules.HELD, None)
             self.require_equal(y, expected, f"many tiles, {dtype}")
+
+
+Products = TensorCoreBackend | Stock

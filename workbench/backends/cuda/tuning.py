@@ -1,16 +1,16 @@
 """Chooses the GEMM's tile shape for each size among those that are right, and remembers it."""
 
 import functools
-import json
 import re
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from workbench._errors import BackendError, warn
-from workbench._files import write_atomically
+from workbench.native.cache import read_record, write_record
 from workbench.native.cuda import NON_ZEROS, CudaKernels, round_up
 
 _FORMAT = 1
@@ -26,9 +26,8 @@ def size_class(size: int) -> int:
 class TileTuner:
     def __init__(self, kernels: CudaKernels, tiles: Sequence[int]) -> None:
         self._kernels, self._tiles = kernels, tiles
-        self._file = kernels.path.with_suffix(
-            f".{re.sub('[^A-Za-z0-9]+', '-', kernels.gpu.name)}.json"
-        )
+        gpu_name = re.sub("[^A-Za-z0-9]+", "-", kernels.gpu.name)
+        self._file = kernels.path.with_suffix(f".{gpu_name}.json")
         self._best = self._read()
 
     def best(self, packed: Tensor, x: Tensor, bias: Tensor | None, y: Tensor) -> int:
@@ -68,18 +67,14 @@ class TileTuner:
         return right
 
     def _read(self) -> dict[str, int]:
-        """What is missing or damaged is only timed again."""
-        try:
-            stored = json.loads(self._file.read_bytes())
-            tiles = stored["tiles"] if stored["format"] == _FORMAT else {}
-            return {key: int(tile) for key, tile in tiles.items() if tile in self._tiles}
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            return {}
+        def usable(stored: Any) -> dict[str, int]:
+            return {key: int(tile) for key, tile in stored["tiles"].items() if tile in self._tiles}
+
+        return read_record(self._file, _FORMAT, usable) or {}
 
     def _write(self) -> None:
-        content = {"format": _FORMAT, "tiles": self._read() | self._best}
         try:
-            write_atomically(self._file, json.dumps(content, indent=1).encode())
+            write_record(self._file, _FORMAT, tiles=self._read() | self._best)
         except OSError as error:
             warn(f"tile timings cannot be saved in {self._file.parent} ({error.strerror}).")
 

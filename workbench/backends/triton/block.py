@@ -9,7 +9,7 @@ from workbench._errors import BackendError
 from workbench.backends import rules, triton
 from workbench.backends.cuda.tensor_cores import ELEMENTS, GpuBackend
 from workbench.backends.layer_kernels import Fixed, LayerKernels, Layout
-from workbench.backends.triton.identity import build_id
+from workbench.backends.operands import integers
 from workbench.native.conv_shape import ConvShape
 from workbench.native.cuda import round_up
 from workbench.native.gpu import Gpu
@@ -30,12 +30,10 @@ class BlockLayerKernels(LayerKernels):
         self.casts_weight = wide
 
     def forward(self, shape: ConvShape, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        with self._gpu.selected():
-            packed = self._products.pack(weight, self._side, x.dtype)
-            return self._products.multiply(x, packed, bias)
+        return self.fixed(weight, back=False)(shape, x, bias)
 
     def back(self, shape: ConvShape, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.forward(shape, dy, weight.T, bias)
+        return self.fixed(weight, back=True)(shape, dy, bias)
 
     def weight_gradient(
         self, shape: ConvShape, dy: Tensor, x: Tensor, mask: Tensor | None
@@ -70,17 +68,14 @@ class BlockLayerKernels(LayerKernels):
 
 class BlockBackend(GpuBackend):
     name = BlockLayerKernels.name
+    build_id = staticmethod(triton.build_id)
 
     @classmethod
     def load(cls, gpu: Gpu) -> "BlockBackend":
-        if reason := triton.why_none():
-            raise BackendError(f"{reason}.")
+        triton.require()
         if gpu.capability < (8, 0):
             raise BackendError(f"its kernels are for sm_80 and later, which {gpu.name} is not.")
         return cls(gpu)
-
-    def build_id(self) -> str:
-        return build_id()
 
     def layer_kernels_for(self, rule: str, wide: bool) -> BlockLayerKernels:
         return BlockLayerKernels(self.gpu, rules.BLOCKS.get(rule, min(rules.SIDES)), wide)
@@ -107,11 +102,7 @@ class BlockBackend(GpuBackend):
     ) -> None:
         """Small integers, against dense products on the CPU. Eight rows of tiles hold from none to
         seven live ones, which is more than the pipeline has stages. `source` is the weight's."""
-        generator = torch.Generator().manual_seed(0)
-        weight, x, dy, bias = (
-            torch.randint(-1, 2, sizes, generator=generator, dtype=torch.float32, device="cpu")
-            for sizes in ((size, size), (tokens, size), (tokens, size), (size,))
-        )
+        weight, x, dy, bias = integers(1, (size, size), (tokens, size), (tokens, size), (size,))
         tile = torch.arange(size, device="cpu") // side
         mask = tile[:, None] > (3 * tile + 2) % 8
         weight *= mask

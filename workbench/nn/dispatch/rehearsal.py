@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from workbench.backends.layer_kernels import STOCK, LayerKernels, stock_gradients
+from workbench.backends.layer_kernels import STOCK, LayerKernels
 from workbench.native.conv_shape import ConvShape
 from workbench.nn.arguments import Backward, OpArgs
 from workbench.nn.dispatch.prepared import PreparedOp, empty, memory_format
@@ -47,13 +47,12 @@ class Rehearsal:
             fixed = kernels.fixed(weight, args.transposed)
             return lambda: {"output": trial.fixed_output(fixed, x, weight, None)}
         plain = kernels is STOCK and self.can_be_stock and not args.transposed
-        at_once = plain and shape.kernel and backward.of_input and backward.of_weight
+        if plain and shape.kernel and backward.of_input and backward.of_weight:
+            return self.stock  # which makes both gradients at once, and so faster
 
         def work() -> Results:
             taken = trial.taken(weight, x)
             y = trial.output(x, taken, None)
-            if at_once:
-                return self._named(y, *stock_gradients(shape, dy, x, taken))
             dx = trial.input_gradient(dy, x, taken, backward) if backward.of_input else None
             dweight = trial.weight_gradient(dy, x, taken, backward) if backward.of_weight else None
             return self._named(y, dx, dweight)

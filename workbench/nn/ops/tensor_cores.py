@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from workbench._errors import InputError
 from workbench.backends import rules
 from workbench.backends.cuda import choice, reuse
-from workbench.backends.cuda.products import Products, Stock, new_kept
+from workbench.backends.cuda.products import Stock, new_kept
+from workbench.backends.cuda.tensor_cores import Products
 from workbench.nn.modes import is_traced
 from workbench.nn.ops.prune import prune_straight_through
 

@@ -101,19 +101,16 @@ class Sliced:
         return out
 
     def _tokens(self) -> Iterator[_Tokens]:
-        shape = self._shape
+        shape, args = self._shape, self._args
         along = [cuts(size, self._plan.lines) for size in shape.output_size[:1]]
         for samples, *lines in itertools.product(cuts(shape.batch, self._plan.samples), *along):
             size = (*(own.stop - own.start for own in lines), *shape.output_size[1:])
-            part = window_shape(shape, self._args, size)._replace(
-                batch=samples.stop - samples.start
-            )
+            part = window_shape(shape, args, size)._replace(batch=samples.stop - samples.start)
             windows = {}
             for axis, count in enumerate(size):
-                if has_window(shape, self._args, axis, count):
-                    first = (0 if axis else lines[0].start) * shape.stride[axis] - shape.padding[
-                        axis
-                    ]
+                if has_window(shape, args, axis, count):
+                    start = 0 if axis else lines[0].start
+                    first = start * shape.stride[axis] - shape.padding[axis]
                     windows[3 + axis] = range(first, first + part.input_size[axis])
             yield _Tokens(samples, tuple(lines), part, windows)
 
