@@ -115,12 +115,33 @@ def unknown(kind: str, given: object, choices: Iterable[str]) -> InputError:
 
 
 def require_choice(kind: str, given: object, choices: Iterable[str]) -> None:
+    """Refuses a name that is not among the choices, and suggests the nearest.
+
+    Args:
+        kind: What to call it in the error.
+        given: The name.
+        choices: Those that exist.
+
+    Example:
+        >>> wb.methods.require_choice("shape", "linear", ["linear", "cubic"])
+    """
     names = list(choices)
     if given not in names:
         raise unknown(kind, given, names)
 
 
 def require_int(name: str, value: Any, least: int = 1, most: float = math.inf) -> None:
+    """Refuses an option that is not a whole number within bounds.
+
+    Args:
+        name: What to call it in the error.
+        value: Its value.
+        least: The lowest allowed.
+        most: The highest allowed.
+
+    Example:
+        >>> wb.methods.require_int("rounds", 100)
+    """
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not (whole and least <= value <= most):
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
@@ -128,6 +149,17 @@ def require_int(name: str, value: Any, least: int = 1, most: float = math.inf) -
 
 
 def require_number(name: str, value: Any, least: float = 0, most: float = math.inf) -> None:
+    """Refuses an option that is not a finite number within bounds.
+
+    Args:
+        name: What to call it in the error.
+        value: Its value.
+        least: The lowest allowed.
+        most: The highest allowed.
+
+    Example:
+        >>> wb.methods.require_number("rate", 0.2, most=1)
+    """
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (real and math.isfinite(value) and least <= value <= most):
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
@@ -135,6 +167,17 @@ def require_number(name: str, value: Any, least: float = 0, most: float = math.i
 
 
 def require_type(name: str, value: object, kind: Any, description: str) -> None:
+    """Refuses an option of the wrong type.
+
+    Args:
+        name: What to call it in the error.
+        value: Its value.
+        kind: A class, or a union of them.
+        description: What to call that.
+
+    Example:
+        >>> wb.methods.require_type("mvue", True, bool, "true or false")
+    """
     if not isinstance(value, kind):
         raise InputError(f"{name} must be {description}, not {value!r}.")
 

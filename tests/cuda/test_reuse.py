@@ -30,7 +30,8 @@ class Trial:
         self.stock = copy.deepcopy(self.layer).cpu()
         self.optimizer = torch.optim.SGD(self.layer.parameters(), lr=0)
         method = wb.methods.STE(mvue=mvue)
-        wb.sparsify(self.layer, self.optimizer, method, pattern, backend=site.backend)
+        parts = self.layer, self.optimizer, method, pattern
+        self.block = wb.sparsify(*parts, backend=site.backend).accumulating
         self.optimizer.step()
         torch.compiler.reset()
         options = {"fullgraph": True, "backend": "aot_eager"}
@@ -48,9 +49,6 @@ class Trial:
             return real(matrix, *rest)
 
         monkeypatch.setattr(owner, name, pack)
-
-    def block(self):
-        return reuse.unchanged(self.layer.parameters())
 
     def start(self):
         """A forward pass. Calling the result does the backward pass."""
@@ -86,6 +84,19 @@ def test_a_step_packs_once_however_many_passes_it_has(site, monkeypatch, kind, c
             assert trial.passes(3) == (1 if in_one_launch else 2)
         trial.layer.weight.data.neg_()
         trial.optimizer.step()
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_one_block_may_hold_the_whole_loop(site, monkeypatch, kind):
+    trial, audits, bits = Trial(site, monkeypatch, kind), [], reuse._bits
+    monkeypatch.setattr(reuse, "_bits", lambda weight: audits.append(1) or bits(weight))
+    with trial.block():
+        once = trial.passes(3)
+        for _ in range(2):
+            audits.clear()
+            trial.layer.weight.data.neg_()  # as a fused optimizer does, with no new version
+            torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+            assert trial.passes(3) == once and not audits
 
 
 @pytest.mark.parametrize("kind", LAYERS)

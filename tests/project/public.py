@@ -11,7 +11,7 @@ MODULES = [
     *(f"workbench.{name}" for name in ("tasks", "callbacks", "lr_schedules", "parity", "export")),
 ]
 # Users are handed these, and never call their constructors.
-MADE_BY_THE_LIBRARY = {"Sparsifier", "LayerView"}
+MADE_BY_THE_LIBRARY = {"Sparsifier", "LayerView", "Layers", "Timeline"}
 
 
 def functions_and_classes():

@@ -89,3 +89,16 @@ def test_is_transformed_sees_forward_mode_and_vmap():
         seen.append(internals.is_transformed())
     torch.vmap(lambda x: seen.append(internals.is_transformed()) or x)(torch.ones(2))
     assert seen == [False, True, True]
+
+
+def test_steps_under_way_counts_a_subclass_and_its_parent():
+    class Child(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    weights, seen = [nn.Parameter(torch.ones(1))], []
+    torch.optim.SGD(weights)  # torch wraps a class's step when it makes the first of them
+    optimizer = Child(weights)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(internals.steps_under_way(optimizer)))
+    optimizer.step()
+    assert [*seen, internals.steps_under_way(optimizer)] == [1, 2, 0]

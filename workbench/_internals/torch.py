@@ -4,6 +4,7 @@ tests/project/test_torch_internals.py names any of it that a new torch has moved
 to import, or is missing from some builds of torch, is looked up only when it is called.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -122,6 +123,22 @@ def schema(operator: Any) -> Any:
 
 def overload_name(operator: Any) -> str:
     return operator._overloadname
+
+
+# Optimizers
+
+# The function that torch wraps around every `step`, and which calls the hooks.
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def steps_under_way(optimizer: torch.optim.Optimizer) -> int:
+    """2 inside a subclass's `super().step()`. A counter would stay raised after a step that threw,
+    and a wrapper on the instance would miss a `step` that was bound before it."""
+    depth, frame = 0, inspect.currentframe()
+    while frame is not None:
+        depth += frame.f_code is _STEP_WRAPPER and frame.f_locals["args"][0] is optimizer
+        frame = frame.f_back
+    return depth
 
 
 # The compiler

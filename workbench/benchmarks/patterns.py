@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from workbench import methods
 from workbench._errors import BackendError
 from workbench.backends import onednn
 from workbench.benchmarks.case import CPU, Case, Shape, Sizes, Work, compare, repeated, shape_name
 from workbench.benchmarks.dense_rivals import with_onednn, with_rivals
 from workbench.benchmarks.layers import both_ways, layer_work, random_linear
 from workbench.patterns import parse_pattern
-from workbench.sparsity import methods
 from workbench.sparsity.sparsify import sparsify
 from workbench.training.metrics.rivals import speed_limit
 from workbench.training.runtime.hardware import Hardware

@@ -11,7 +11,16 @@ _PIECES = 16
 
 
 def top(scores: Tensor, count: int) -> Tensor:
-    """The mask of the `count` highest scores along the last axis. Nothing is sorted."""
+    """The mask of the highest scores along the last axis. The lowest index wins a tie.
+
+    Args:
+        scores: Of any shape. NaN ranks highest.
+        count: How many of each row to keep.
+
+    Example:
+        >>> wb.methods.top(torch.tensor([1, 3, 1]), 2)
+        tensor([ True,  True, False])
+    """
     size = scores.shape[-1]
     if not 0 < count < size or not scores.numel():
         return torch.full_like(scores, count > 0, dtype=torch.bool)
@@ -44,6 +53,16 @@ def _ranked(scores: Tensor, place: int) -> Tensor:
 
 
 def kept_count(size: int, sparsity: float) -> int:
+    """How many weights stay, rounded as everywhere in the library.
+
+    Args:
+        size: How many there are.
+        sparsity: The share to remove.
+
+    Example:
+        >>> wb.methods.kept_count(64, 0.9)
+        6
+    """
     return size - round(sparsity * size)
 
 

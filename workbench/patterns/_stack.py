@@ -23,12 +23,31 @@ def as_stack(weight: Tensor) -> Tensor:
 
 
 def rows(stack: Tensor, channels_last: bool = False) -> Tensor:
-    """One row for each output, in a convolution's own order, or with its input channels last."""
+    """A layer's tensor as one matrix, with a row for each output.
+
+    Args:
+        stack: (outputs, reduction), or a convolution's (groups, *kernel, outputs, channels).
+        channels_last: A row runs over the channels last, and not first as the weight does.
+
+    Example:
+        >>> wb.methods.rows(torch.ones(1, 3, 3, 16, 8)).shape
+        torch.Size([16, 72])
+    """
     return _by_output(stack, channels_last).flatten(0, 1).flatten(1) if stack.ndim > 2 else stack
 
 
 def from_rows(matrix: Tensor, shape: torch.Size, channels_last: bool = False) -> Tensor:
-    """The inverse of `rows`, for a stack of this shape."""
+    """The inverse of `rows`.
+
+    Args:
+        matrix: One row for each output.
+        shape: The layer's.
+        channels_last: As for `rows`.
+
+    Example:
+        >>> wb.methods.from_rows(torch.ones(16, 72), torch.Size([1, 3, 3, 16, 8])).shape
+        torch.Size([1, 3, 3, 16, 8])
+    """
     if len(shape) == 2:
         return matrix
     ordered = matrix.reshape(_by_output(torch.empty(shape, device="meta"), channels_last).shape)
@@ -40,7 +59,18 @@ def _by_output(stack: Tensor, channels_last: bool) -> Tensor:
 
 
 def tiles(stack: Tensor, height: int, width: int, padding: float) -> Tensor:
-    """(..., outputs, reduction) as (..., tile row, tile column, height, width)."""
+    """(..., outputs, reduction) as (..., tile row, tile column, height, width).
+
+    Args:
+        stack: A layer's tensor.
+        height: The outputs of a tile: 1 for the groups of N:M.
+        width: Its entries along the reduction axis.
+        padding: The value that fills up a ragged tile.
+
+    Example:
+        >>> wb.methods.tiles(torch.ones(8, 10), 1, 4, 0).shape
+        torch.Size([8, 3, 1, 4])
+    """
     outputs, reduction = stack.shape[-2:]
     if outputs % height or reduction % width:
         stack = pad(stack, (0, -reduction % width, 0, -outputs % height), value=padding)
@@ -49,7 +79,16 @@ def tiles(stack: Tensor, height: int, width: int, padding: float) -> Tensor:
 
 
 def from_tiles(tiled: Tensor, shape: torch.Size) -> Tensor:
-    """The inverse of `tiles`, for a stack of this shape."""
+    """The inverse of `tiles`.
+
+    Args:
+        tiled: (..., tile row, tile column, height, width).
+        shape: The layer's.
+
+    Example:
+        >>> wb.methods.from_tiles(torch.ones(8, 3, 1, 4), torch.Size([8, 10])).shape
+        torch.Size([8, 10])
+    """
     stack = tiled.transpose(-3, -2).flatten(-4, -3).flatten(-2)
     return stack[..., : shape[-2], : shape[-1]].contiguous()
 

@@ -18,7 +18,7 @@ from workbench._errors import (
     require_type,
 )
 from workbench.patterns import NM, VNM, Pattern
-from workbench.sparsity.engine.timeline import Timeline, check_duration, to_steps
+from workbench.sparsity.engine.timeline import Timeline, require_duration, to_steps
 
 ShareOfStep = Callable[[int, Any], float]
 
@@ -57,9 +57,9 @@ class Schedule:
 
     def __post_init__(self) -> None:
         for name in ("warmup", "dense_finish", *self._durations):
-            check_duration(name, getattr(self, name))
+            require_duration(name, getattr(self, name))
         if self.refresh_every not in (None, "auto"):
-            check_duration("refresh_every", self.refresh_every)
+            require_duration("refresh_every", self.refresh_every)
         if self.refresh_every == 0:
             raise InputError("refresh_every must be at least 1. For a fixed mask, use 'magnitude'.")
 

@@ -1,5 +1,6 @@
 """The object that `wb.sparsify` returns."""
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from workbench._errors import InputError, name_of
+from workbench.backends.cuda import reuse
 from workbench.sparsity import convert
 from workbench.sparsity.engine import placement, saved, shards, watch
 from workbench.sparsity.engine.hooks import LoadHook, hook_optimizer
@@ -26,9 +28,15 @@ STATE_FORMAT = 1
 
 
 class Sparsifier:
-    """Holds the masks of one `wb.sparsify` call, and lives as long as the model does.
+    """What `wb.sparsify` returns. It holds the masks, and lives as long as the model does.
 
-    On a sharded model, every rank must call each method.
+    Do not make one yourself. On a sharded model, every rank must call each method.
+
+    Example:
+        >>> sparsifier = wb.sparsify(nn.Linear(8, 8), pattern="2:4")
+        >>> int(sparsifier.masks()["weight"].sum())
+        32
+        >>> model = sparsifier.finalize()
     """
 
     def __init__(
@@ -41,13 +49,14 @@ class Sparsifier:
         self._schedule, self._candidates, self._updaters = schedule, candidates, updaters
         self._context = updaters[0].layers[0].context
         self._method, self._backend = updaters[0].method, updaters[0].backend
+        self._prunes = updaters[0].traits.prunes
         driven = {layer.name: layer for updater in updaters for layer in updater.layers}
         self._layers = {c.name: driven[c.name] for c in candidates if c.name in driven}
         self._statistics = statistics.Statistics(list(self._layers.values()))
         self._handles: list[RemovableHandle] = []
         self._active = True
         self._floored = True  # see `_keep_interval`
-        if self._method._prunes:
+        if self._prunes:
             for updater in updaters:
                 for layer in updater.layers:
                     self._hook_layer(updater, layer)
@@ -57,7 +66,7 @@ class Sparsifier:
             placement.install_unpruned(candidate, self._backend)
         for optimizer, updater in zip(optimizers, updaters, strict=False):
             self._handles += hook_optimizer(optimizer, updater)
-        watch.add(self, optimizers if self._method._prunes else [])
+        watch.add(self, optimizers if self._prunes else [])
 
     def masks(self) -> dict[str, Tensor]:
         """Copies of the masks, by parameter name. All true while a layer is dense."""
@@ -88,7 +97,15 @@ class Sparsifier:
         """
         if (timeline := self._context.timeline).total is None:
             raise InputError("rate_clock needs the run's length: give wb.sparsify total_steps.")
-        return self._method._rate_clock(timeline, step, timeline.total)
+        return self._method.rate_clock(timeline, step)
+
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, a GPU packs each 2:4 weight once a step, however many micro-batches there are.
+
+        It may hold the whole training loop. In return, do not write to a weight through `.data`
+        between the passes of a step. Any other write is noticed.
+        """
+        return reuse.unchanged(layer.parameter for layer in self._layers.values())
 
     def state_dict(self) -> dict[str, Any]:
         """What an exact resume needs, beside the model's and the optimizer's own state."""
@@ -110,6 +127,11 @@ class Sparsifier:
         self._keep_interval(state.get("floored_interval", False))
         for name, layer in self._settled().items():
             layer.load_state_dict(state["layers"][name])
+            if self._method.name == "slope" and "moments" in layer.state:  # as first released
+                layer.state["adapter.adam"] = [
+                    *layer.state.pop("moments"),
+                    layer.state.pop("steps"),
+                ]
         self._context.state = saved.copied(state.get("shared", {}))
         for updater in self._updaters if self._active else ():
             updater.resume()
@@ -130,9 +152,7 @@ class Sparsifier:
     def _release(self) -> nn.Module:
         if self._active:
             for layer in self._settled().values():
-                if layer.sparse:
-                    self._method._finalize(layer)
-                layer.gradient.wanted, layer.leak = False, self._method._leaks(layer)
+                self._updaters[0].finalize(layer)
                 placement.install(layer, None)
             for candidate in self._unpruned():
                 placement.install_unpruned(candidate, None)
@@ -170,7 +190,7 @@ class Sparsifier:
         """Notes the mask that each dense layer would get now."""
         for layer in self._settled().values():
             if not layer.sparse:
-                layer.set_mask(layer.best_mask(), for_real=not self._method._prunes)
+                layer.set_mask(layer.best_mask(), for_real=not self._prunes)
 
     def _hold_target(self) -> None:
         """From now on, every step is one at the target sparsity, whatever the schedule was."""
@@ -195,7 +215,7 @@ class Sparsifier:
         parameter.requires_grad_(True)  # a frozen one takes no hook, yet may be thawed later
         after = _weakly(layer.gradient.after_backward)
         self._handles.append(parameter.register_post_accumulate_grad_hook(after))
-        if self._method._moves or self._method._reads_gradient or self._method._needs_optimizer:
+        if updater.reads_grad or updater.hooks & {"observe", "needs_grad"}:
             self._handles.append(parameter.register_hook(_weakly(layer.gradient.before_backward)))
         parameter.requires_grad_(trainable)
 
@@ -203,7 +223,7 @@ class Sparsifier:
         weight = shards.whole(candidate.parameter)
         sparsity = statistics.sparsity(weight)
         plan, by_input = placement.plan(candidate), placement.input_note(candidate)
-        if candidate.skipped or not self._method._prunes:
+        if candidate.skipped or not self._prunes:
             return LayerReport(
                 "dense", placement.STOCK, sparsity, candidate.skipped, by_input, plan
             )
@@ -215,7 +235,7 @@ class Sparsifier:
         notes.append(by_input)
         if layer.pruning_func is not None:
             notes.append(f"pruned by {name_of(layer.pruning_func)}")
-        if self._method._changes_backward(layer) and placement.without_backward_rule(layer):
+        if layer.backward is not None and placement.without_backward_rule(layer):
             notes.append("exact backward pass")
         note = "; ".join(filter(None, notes)) or None
         return LayerReport(str(layer.target), where.backend, sparsity, note=note, plan=plan)

@@ -21,6 +21,7 @@ from workbench.sparsity.engine.context import Context
 from workbench.sparsity.engine.proposals import obeys
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.engine.updater import MaskUpdater
+from workbench.sparsity.interface.layers import Layers
 from workbench.sparsity.selection import refusals, slicing
 from workbench.sparsity.selection.allocation import allocate
 from workbench.sparsity.selection.candidates import Candidate, Globs, LayerSettings, select
@@ -70,14 +71,45 @@ def sparsify(
     memory_budget: slicing.Budgets = None,
     serialization: slicing.Serialization = None,
 ) -> Sparsifier:
-    """Makes `model` sparse in place, and keeps it so as `optimizer` steps. See docs/library.md.
+    """Makes a model sparse in place, and keeps it so as the optimizer steps.
 
-    `layers` and `exclude` are globs on module or parameter names, and `layers` may map a glob to
-    its own settings. `masks` are the masks to start from. With no optimizer, it prunes once.
-    `calibration` holds batches for `loss_fn(model, batch)`, for the methods that look at data.
-    `permute` reorders the channels that `example_inputs` pass through, so that N:M keeps more.
-    `memory_budget` and `serialization` have layers work in slices: see docs/memory.md.
-    A second call on the same weights replaces the first.
+    Your training loop does not change. A second call on the same weights replaces the first.
+
+    Args:
+        model: Any `torch.nn.Module`.
+        optimizer: The one that trains it, or a list of them. With None, it prunes once.
+        method: A name such as "sr_ste" or "rigl", an object from `wb.methods`, or a function.
+        pattern: Which masks are legal: "2:4", "2:4t", "unstructured", "block:4x4" and so on.
+        sparsity: The share of the weights to remove, if the pattern does not fix it.
+        schedule: When to prune: a name, an object from `wb.schedules`, or a function. By default,
+            the method's own.
+        allocation: How the layers share the sparsity: "uniform", "erk" or "global".
+        total_steps: The length of the run, which most schedules need.
+        layers: Globs on module or parameter names, for those to prune. As a dict, it gives each
+            glob its own settings.
+        exclude: Globs for those to leave dense.
+        masks: The masks to start from, by parameter name.
+        calibration: Batches, for the methods that look at data.
+        loss_fn: `loss_fn(model, batch)`, for the same methods.
+        permute: Reorder the channels first, so that N:M keeps larger weights.
+        example_inputs: An input of the model, which `permute` and SynFlow need.
+        backend: What multiplies: "auto" takes the fastest, and "masked" is plain torch.
+        seed: For random masks.
+        algorithm: How a transposable mask is chosen: "greedy" or "best".
+        memory_budget: The scratch memory that a layer may take, such as "64MB".
+        serialization: How layers work in slices. See docs/memory.md for these two.
+
+    Returns:
+        The `Sparsifier`, which has the masks, the report and the statistics.
+
+    Example:
+        >>> model = nn.Linear(64, 64)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> sparsifier = wb.sparsify(model, optimizer, method="sr_ste", pattern="2:4")
+        >>> model(torch.randn(8, 64)).square().mean().backward()
+        >>> optimizer.step()
+        >>> sparsifier.stats()["mask/sparsity"]
+        0.5
     """
     require_type("model", model, nn.Module, "a torch.nn.Module")
     optimizers = listed_optimizers(optimizer)
@@ -117,12 +149,12 @@ def sparsify(
             if own is not None:
                 layer.optimizer = weakref.ref(own)
     refusals.check_timeline(method, timeline, chosen, bool(optimizers))
-    method._check(chosen)
+    method.setup(Layers(chosen, method.name))
     if permute:
         permutation.check(chosen, method, optimizers, bool(given))
     deferred = permute and permutation.is_deferred(chosen)
 
-    joint = method._joint or allocation == "global"
+    joint = method.traits().together or allocation == "global"
     updaters = [
         MaskUpdater(own, chosen if joint else own, method, backend, given) for _, own in shares
     ]
@@ -177,7 +209,7 @@ def _checked_masks(
 ) -> dict[str, Tensor]:
     """A layer whose pattern has no sparsity yet takes its mask's."""
     require_type("masks", masks, Mapping, "a mapping from parameter name to mask")
-    if masks and not method._prunes:
+    if masks and not method.traits().prunes:
         raise InputError(f"method {method.name!r} takes no masks. To hold them, use 'magnitude'.")
     by_name = {layer.name: layer for layer in layers}
     checked = {}
@@ -210,7 +242,7 @@ def _start(
 
     if dropped := [old.name for old in held if old.sparse and old not in inherited]:
         warn(f"this call replaces an earlier one, and no longer holds {', '.join(dropped)}.")
-    if method._prunes:
+    if method.traits().prunes:
         refusals.warn_of_surprises(method, candidates, list(layers.values()), given)
     for sparsifier in earlier:
         sparsifier._release()

@@ -192,7 +192,7 @@ def check(settings: Settings) -> None:
         checkpoint = checkpoints.newest(path)
     settings = replace(settings, trainer=replace(settings.trainer, eval_before=False))
     method = NONE_GIVEN.method_for(settings.method)
-    user_objects = UserObjects(method=method if checkpoint else method._in_rehearsal())
+    user_objects = UserObjects(method=method if checkpoint else method.for_dry_run())
     with prepared(settings, user_objects, checkpoint=checkpoint):
         pass
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from workbench._errors import require_number
-from workbench.sparsity.engine.timeline import check_duration, to_steps
+from workbench.sparsity.engine.timeline import require_duration, to_steps
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Constant:
     warmup: float = 0
 
     def __post_init__(self) -> None:
-        check_duration("warmup", self.warmup)
+        require_duration("warmup", self.warmup)
 
     def __call__(self, step: int, total_steps: int) -> float:
         warmup = to_steps("warmup", self.warmup, total_steps)

@@ -10,8 +10,9 @@ from workbench._build import build, build_part, not_a_group
 from workbench._errors import InputError, about, require_type
 from workbench.data._dataset import as_source
 from workbench.data._source import Batch, Source, Split
+from workbench.methods import Dense, MaskLLM, Method, SparseGPT
 from workbench.patterns import parse_pattern
-from workbench.sparsity import methods, schedules
+from workbench.sparsity import schedules
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
 from workbench.tracking.origin import Origin
@@ -125,7 +126,7 @@ class Recipe:
     def costly_masks(self, checkpoint: Mapping[str, Any] | None, phase: int) -> Masks | None:
         """A checkpoint's masks, where they spare a resume minutes of choosing them again."""
         settings, (method, schedule) = self.settings, self._method_in(phase)
-        if checkpoint is None or not isinstance(method, methods.SparseGPT | methods.MaskLLM):
+        if checkpoint is None or not isinstance(method, SparseGPT | MaskLLM):
             return None
         schedule = schedules.make_schedule(schedule, method.default_schedule())
         layers = checkpoint["sparsifier"]["layers"]
@@ -171,10 +172,10 @@ class Recipe:
             )
         return build(group, node, **options)
 
-    def _method_in(self, phase: int) -> tuple[methods.Method, Any]:
+    def _method_in(self, phase: int) -> tuple[Method, Any]:
         """With its schedule. Masks that only chose what to shrink are not needed at the end."""
         done = self.settings.shrink.sparsity is None and 0 < phase == len(self.phases) - 1
-        return (methods.Dense(), None) if done else (self.method, self._schedule)
+        return (Dense(), None) if done else (self.method, self._schedule)
 
     def _check_ranks(self) -> None:
         settings, trainer = self.settings, self.settings.trainer

@@ -27,7 +27,9 @@ def check(trainer: "Trainer") -> None:
     if not (later_phases := recipe.phases[trainer.phase + 1 :]):
         return
     options, layers = recipe.settings.shrink, list(sparsifier._layers.values())
-    by_channel = recipe.method._prunes and any(isinstance(x.target, Channel) for x in layers)
+    by_channel = recipe.method.traits().prunes and any(
+        isinstance(x.target, Channel) for x in layers
+    )
     if options.sparsity is None and not by_channel:
         raise InputError("shrink.at needs shrink.sparsity, or masks of pattern=channel to go by.")
     with about("shrink"):

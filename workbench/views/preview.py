@@ -7,6 +7,7 @@ from hydra.utils import get_object
 
 from workbench._build import build, build_part
 from workbench._errors import InputError, name_of
+from workbench.methods import RigL
 from workbench.patterns import parse_pattern
 from workbench.sparsity import methods, schedules
 from workbench.sparsity.selection import refusals
@@ -49,17 +50,17 @@ def schedule_charts(settings: Settings) -> list[Chart]:
     total = settings.trainer.steps
     timeline = schedule._timeline(total, pattern.sparsity)
     steps = np.unique(np.linspace(0, total, _POINTS).round().astype(int)).tolist()
-    sparse = [method._prunes and timeline.share(step) > 0 for step in steps]
+    sparse = [method.traits().prunes and timeline.share(step) > 0 for step in steps]
     due = [timeline.pattern(s, pattern).sparsity * on for s, on in zip(steps, sparse, strict=True)]
     series = [Series("sparsity", steps, due)]
-    if isinstance(method, methods.RigL):
+    if isinstance(method, RigL):
         drops = [
             method.drop_fraction * timeline.drop_factor(s) * on
             for s, on in zip(steps, sparse, strict=True)
         ]
         series.append(Series("drop fraction", steps, drops, style=1))
     rate = build("lr_schedule", settings.lr_schedule)
-    factors = [rate(*method._rate_clock(timeline, step, total)) for step in steps[:-1]]
+    factors = [rate(*method.rate_clock(timeline, step)) for step in steps[:-1]]
     return [
         Chart("step", "scheduled sparsity", series, shares=True),
         Chart(

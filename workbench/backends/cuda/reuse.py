@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench._errors import warn
+from workbench._internals.torch import version
 from workbench.native.gpu import Gpu
 
 Packed = TypeVar("Packed")
@@ -32,16 +34,16 @@ class _Storage:
 
 # Not for one thread only: autograd runs the backward pass in threads of its own.
 _open: dict[torch.UntypedStorage, _Storage] = {}
-# For a storage, whether it stayed as it was through the first block that used it twice.
+# For a storage, whether it stayed as it was through the first step that used it twice.
 _steady = WeakIdKeyDictionary()
 
 
 @contextlib.contextmanager
 def unchanged(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Inside, a parameter under a held mask is packed once. The caller does not write to it there.
+    """Inside, a parameter under a held mask is packed once for each optimizer step.
 
     Any write that torch counts is noticed all the same. For a model that writes through `.data` as
-    it runs, the first block compares each weight with a copy at every use, which waits for the GPU.
+    it runs, the first step compares each weight with a copy at every use, which waits for the GPU.
     A weight that fails is never reused. Nothing is reused while a CUDA graph is being captured.
     """
     own: dict[torch.UntypedStorage, _Storage] = {}
@@ -52,13 +54,22 @@ def unchanged(parameters: Iterable[Tensor]) -> Iterator[None]:
             storage = parameter.untyped_storage()
             if storage not in _open and _steady.get(storage, True):
                 own.setdefault(storage, _Storage()).parameters.append(parameter)
+
+    def end_step(*_: object) -> None:
+        """A fused optimizer raises no version."""
+        for storage, record in own.items():
+            record.made = {}
+            if record.audited and storage in _open:
+                _steady[storage] = True
+
     _open.update(own)
     try:
-        yield
+        with register_optimizer_step_post_hook(torch.compiler.disable(end_step)):
+            yield
     finally:
-        for storage, record in own.items():
-            if _open.pop(storage, None) and record.audited:
-                _steady[storage] = True
+        end_step()
+        for storage in own:
+            _open.pop(storage, None)
 
 
 def covers(gpu: Gpu, weight: Tensor) -> bool:
@@ -72,7 +83,7 @@ def once(gpu: Gpu, weight: Tensor, what: Hashable, make: Callable[[], Packed]) -
         return make()
     record = _open[storage := weight.untyped_storage()]
     # The parameters' own, since inside an operator a view does not share its base's version.
-    if (versions := [own._version for own in record.parameters]) != record.versions:
+    if (versions := [version(own) for own in record.parameters]) != record.versions:
         record.versions, record.made = versions, {}
     key = what, weight.storage_offset(), weight.shape, weight.stride(), gpu.stream()
     if key not in record.made:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from workbench._errors import InputError, require_type
+from workbench._internals.torch import buffer_table, parameter_table, tree_leaves, tree_map_only
 from workbench.nn.modules.accelerated import as_stock
 
 if TYPE_CHECKING:
@@ -72,18 +73,51 @@ class Calibration:
         return loss
 
     def mean_gradient(
-        self, weights: Mapping[SparseParam, Tensor], of: Callable[[Tensor], Tensor] | None = None
+        self, weights: Mapping[SparseParam, Tensor], along: Sequence[Tensor] | None = None
     ) -> list[Tensor]:
-        """The gradient of the loss, or of `of(loss)`, at these weights, over all the batches."""
+        """The loss's gradient at these weights, or its Hessian times `along`, over all batches."""
         leaves = [weight.requires_grad_() for weight in weights.values()]
         with self.trial(), substituted(weights):
             for batch in self.batches():
-                loss = self.loss(batch) if of is None else of(self.loss(batch))
-                torch.autograd.backward(edges([loss]), torch.ones_like(loss), inputs=edges(leaves))
+                loss = self.loss(batch)
+                if along:
+                    ends = _edges([loss]), _edges(leaves), torch.ones_like(loss)
+                    first = torch.autograd.grad(*ends, create_graph=True, allow_unused=True)
+                    pairs = ((a, b) for a, b in zip(first, along, strict=True) if a is not None)
+                    loss = 0 * loss + sum((a * b).sum().to(loss.device) for a, b in pairs)
+                seed = torch.ones_like(loss)
+                torch.autograd.backward(_edges([loss]), seed, inputs=_edges(leaves))
         sums = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
         for leaf in leaves:
             leaf.grad = None
         return [total.div_(len(self.batches())) for total in sums]
+
+    def forward_on(self, change: Callable[[Tensor], Tensor]) -> Callable[[], list[Tensor]]:
+        """Repeats the model's first call, with other tensors in its arguments."""
+        calls: list[Any] = []
+        handle = self.model.register_forward_pre_hook(
+            lambda _, *call: calls.append(call), with_kwargs=True
+        )
+        with handle, torch.no_grad():
+            if self.example_inputs is None:
+                self.run(self.batches()[0])
+            else:
+                self.call(self.example_inputs)
+        if not calls:
+            raise InputError("loss_fn never calls the model itself, so give example_inputs.")
+        args, kwargs = tree_map_only(Tensor, change, calls[0])
+        return lambda: [x for x in tree_leaves(self.model(*args, **kwargs)) if torch.is_tensor(x)]
+
+    @contextlib.contextmanager
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for module in self.model.modules():
+                for table in (parameter_table(module), buffer_table(module)):
+                    stack.callback(table.update, dict(table))
+                    for name, tensor in table.items():
+                        if tensor is not None and tensor.is_floating_point():
+                            table[name] = convert(tensor.detach())
+            yield
 
     @contextlib.contextmanager
     def trial(self, evaluating: bool = False) -> Iterator[None]:
@@ -103,25 +137,25 @@ class Calibration:
             torch.default_generator.manual_seed(self._seed)
             for module in modules:
                 stack.callback(setattr, module, "training", module.training)
-                stack.callback(module._buffers.update, dict(module._buffers))
                 module.training &= not evaluating
-                module._buffers.update(
-                    {k: b.clone() for k, b in module._buffers.items() if b is not None}
-                )
+                buffers = buffer_table(module)
+                stack.callback(buffers.update, dict(buffers))
+                buffers.update({k: b.clone() for k, b in buffers.items() if b is not None})
             yield
 
 
-def edges(tensors: Iterable[Tensor]) -> list[GradientEdge]:
+def _edges(tensors: Iterable[Tensor]) -> list[GradientEdge]:
     """Given tensors, autograd would set any TorchFunctionMode aside for what it recomputes."""
     return list(map(get_gradient_edge, tensors))
 
 
 @contextlib.contextmanager
 def substituted(weights: Mapping[SparseParam, Tensor]) -> Iterator[None]:
+    """`torch.func.functional_call` would end before a backward pass that recomputes."""
     with contextlib.ExitStack() as stack:
         for layer, weight in weights.items():
             for use in layer.uses:
-                table: Any = use.module._parameters
+                table = parameter_table(use.module)
                 stack.callback(table.__setitem__, use.attribute, table[use.attribute])
                 table[use.attribute] = weight
         yield

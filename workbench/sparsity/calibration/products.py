@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from workbench._errors import InputError
+from workbench._internals.torch import TO_COPY, TorchDispatchMode, storage_id
 from workbench.patterns._ranking import summable
 from workbench.sparsity.calibration.batches import substituted
 from workbench.sparsity.engine.sparse_param import SparseParam
 
 _aten = torch.ops.aten
 _INPUT_AT = {_aten.mm: 0, _aten.bmm: 0, _aten.convolution: 0, _aten.addmm: 1, _aten.baddbmm: 1}
-_COPIES = (_aten._to_copy, _aten.clone)  # autocast and broadcasting make these of a weight
+_COPIES = (TO_COPY, _aten.clone)  # autocast and broadcasting make these of a weight
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class _Watch(TorchDispatchMode):
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
+    return storage_id(tensor) if tensor.layout == torch.strided else 0
 
 
 def _patches(x: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:

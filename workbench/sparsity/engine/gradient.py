@@ -20,6 +20,7 @@ class Gradient:
         self.masked = False
         self.wanted = False  # a method will read the dense gradient of the coming step
         self.dense: Tensor | None = None  # that gradient, once the step has begun
+        self.scale: float | None = None  # in a method's `before_step`, the factor on `.grad`
         self._so_far: Tensor | None = None  # its sum over the backward passes until then
 
     def before_backward(self) -> None:

@@ -1,16 +1,13 @@
 """Ties a Sparsifier's work to `optimizer.step()` and `model.load_state_dict()`."""
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-# The function that torch wraps around every `step`, and which calls the hooks.
-_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+from workbench._internals.torch import steps_under_way
 
 
 class Stepper(Protocol):
@@ -67,13 +64,7 @@ def _counts(optimizer: Optimizer, stepper: Stepper) -> bool:
     """False for `super().step()`, and for a step that GradScaler has a fused optimizer skip."""
     if not stepper.counts_skipped_steps and bool(getattr(optimizer, "found_inf", None)):
         return False
-    # Read from the stack, because a counter would stay raised after a step that threw.
-    depth = 0
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        depth += frame.f_code is _STEP_WRAPPER and frame.f_locals["args"][0] is optimizer
-        frame = frame.f_back
-    return depth <= 1
+    return steps_under_way(optimizer) <= 1
 
 
 class LoadHook:

@@ -1,11 +1,11 @@
-"""What methods do with the user's optimizer: read its options, and make it forget."""
+"""Reads the user's optimizer, makes it forget, and trains what a method learns beside it."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.adam import adam
 
 from workbench.sparsity.engine import shards
 
@@ -19,25 +19,29 @@ def group_of(optimizer: Optimizer | None, parameter: Tensor) -> dict[str, Any]:
 
 
 def forget_entries(optimizer: Optimizer | None, parameter: Tensor, entries: Tensor) -> None:
-    for name, value in _entrywise_state(optimizer, parameter):
+    for name, value in entrywise_state(optimizer, parameter).items():
         if name != "step_size":  # Rprop's is a rate, and at zero it would never recover
             value.masked_fill_(entries, 0)
 
 
 def mask_other_iterates(optimizer: Optimizer | None, parameter: Tensor, mask: Tensor) -> None:
     """A schedule-free optimizer's `z` and ASGD's `ax` are weights too, and may be swapped in."""
-    for name, value in _entrywise_state(optimizer, parameter):
+    for name, value in entrywise_state(optimizer, parameter).items():
         if name in ("z", "ax"):
             value.masked_fill_(~mask, 0)
 
 
-def _entrywise_state(
-    optimizer: Optimizer | None, parameter: Tensor
-) -> Iterator[tuple[str, Tensor]]:
+def state_of(optimizer: Optimizer | None, parameter: Tensor) -> dict[str, Any]:
+    return optimizer.state.get(parameter, {}) if optimizer else {}
+
+
+def entrywise_state(optimizer: Optimizer | None, parameter: Tensor) -> dict[str, Tensor]:
     """This rank's part of each tensor that has an entry for each of the parameter's."""
-    for name, value in optimizer.state.get(parameter, {}).items() if optimizer else ():
-        if isinstance(value, Tensor) and value.shape == parameter.shape:
-            yield name, shards.local(value)
+    return {
+        name: shards.local(value)
+        for name, value in state_of(optimizer, parameter).items()
+        if isinstance(value, Tensor) and value.shape == parameter.shape
+    }
 
 
 def forget_all(optimizer: Optimizer) -> None:
@@ -47,3 +51,14 @@ def forget_all(optimizer: Optimizer) -> None:
     for state in optimizer.state.values():  # but this one makes it in its constructor
         state["step"].zero_()
         state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+
+
+def adam_step(values: list[Tensor], grads: list[Tensor], state: list[Any], lr: float) -> None:
+    """With Adam's defaults. state: the two moments and the step counts; empty at first."""
+    if not state:
+        state += [list(map(torch.zeros_like, values)) for _ in range(2)]
+        state.append([value.new_zeros((), dtype=torch.float32) for value in values])
+    first, second, steps = state
+    rule: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0, "lr": lr}
+    plain: Any = {"foreach": False, "amsgrad": False, "maximize": False}
+    adam(values, grads, first, second, [], steps, **rule, **plain)

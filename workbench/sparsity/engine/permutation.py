@@ -35,8 +35,8 @@ def check(
     if masks:
         raise InputError("permute=True would move the weights from under the masks given.")
     if is_deferred(layers):
-        if isinstance(method, methods.IMP):
-            raise InputError("permute=True: method 'imp' would rewind to the old order.")
+        if method.traits().rewinds:
+            raise InputError(f"permute=True: method {method.name!r} would rewind to the old order.")
         check_optimizers(optimizers)
         first_trace(context.calibration.model, context.calibration.example_inputs)
 
@@ -74,7 +74,7 @@ def defer(layers: Sequence[SparseParam], optimizers: Sequence[Optimizer]) -> lis
 
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         step = max(layer.step for layer in layers)
-        if permuted or any(layer.begun for layer in layers):
+        if permuted or any(layer.history.begun for layer in layers):
             return
         timeline = layers[0].context.timeline
         if timeline.share(step + 1) and not timeline.share(step):

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from workbench._errors import InputError
-from workbench.patterns import NM
+from workbench.patterns import NM, Unstructured
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.interface.answers import Reweighted
 from workbench.sparsity.interface.layer_view import LayerView
-from workbench.sparsity.interface.method import FromFunction, Method, Reweighted
+from workbench.sparsity.interface.layers import Layers
+from workbench.sparsity.interface.method import Method, overridden
 from workbench.sparsity.selection import registry
 
 
@@ -27,36 +29,55 @@ def propose(
 ) -> dict[SparseParam, Proposal]:
     proposals = {}
     for layer in layers:
-        if layer.name in given and not layer.begun:
+        if layer.name in given and not layer.history.begun:
             proposals[layer] = Proposal(layer.part(given[layer.name]))
         elif layer.pruning_func is not None:
             proposals[layer] = _from_pruning_func(layer)
     if rest := [layer for layer in layers if layer not in proposals]:
         with torch.no_grad():
-            for layer, chosen in method._choose(rest):
-                mask, values = chosen if isinstance(chosen, Reweighted) else (chosen, None)
-                if mask is not None or not layer.sparse:
-                    mask = method._narrowed(LayerView(layer), _verified(method, layer, mask))
-                    values = None if values is None else layer.unstack(values)
-                    proposals[layer] = Proposal(layer.unstack(mask), values)
+            proposals |= _from_method(method, rest)
     return proposals
 
 
 def obeys(layer: SparseParam, mask: Tensor) -> bool:
     """Whether a mask, as a stack, has the pattern's structure. Its budget is its maker's affair."""
+    if type(layer.pattern) is Unstructured:
+        return True
     return (layer.pattern.at(None) if is_adjustable(layer.pattern) else layer.pattern).holds(mask)
 
 
-def _verified(method: Method, layer: SparseParam, chosen: object) -> Tensor:
-    wanted = f"method {method.name!r} must return a mask for {layer.name}"
-    mask = registry.as_tensor(chosen, wanted, layer.shape).to(layer.weight.device, torch.bool)
-    ours = type(method).__module__.startswith("workbench.") and not isinstance(method, FromFunction)
-    if not (ours and layer.sparse) and not obeys(layer, mask):
-        raise InputError(
-            f"the mask that method {method.name!r} chose for {layer.name} does not obey pattern "
-            f"'{layer.pattern}'. layer.choose(scores) gives one that does."
-        )
-    return mask
+def _from_method(method: Method, layers: Sequence[SparseParam]) -> dict[SparseParam, Proposal]:
+    proposals, fixed = {}, method.traits().fixed
+    # Then every mask is one that the pattern itself chose, and checking the first is enough.
+    trusted = not overridden(method) & {"update", "update_all"}
+    for view, chosen in method.update_all(Layers(layers, method.name)):
+        layer = view._param
+        mask, values = chosen, None
+        if isinstance(chosen, Reweighted):
+            mask, values = chosen.mask, chosen.values
+        if mask is None and layer.sparse:
+            continue
+        wanted = f"method {method.name!r} must return a mask for {layer.name}"
+        mask = registry.as_tensor(mask, wanted, layer.shape).to(layer.weight.device, torch.bool)
+        if not (trusted and layer.sparse) and not obeys(layer, mask):
+            raise InputError(
+                f"the mask that method {method.name!r} chose for {layer.name} does not obey "
+                f"pattern '{layer.pattern}'. layer.choose(scores) gives one that does."
+            )
+        mask = layer.unstack(_without_old_zeros(view, mask) if fixed else mask)
+        values = None if values is None else layer.unstack(view._checked(values, "new weight"))
+        proposals[layer] = Proposal(mask, values)
+    if missing := [x.name for x in layers if not x.sparse and x not in proposals]:
+        raise InputError(f"method {method.name!r} gave no first mask for {', '.join(missing)}.")
+    return proposals
+
+
+def _without_old_zeros(layer: LayerView, mask: Tensor) -> Tensor:
+    """The scores already rank pruned weights last, so one returns only to fill the pattern."""
+    if layer.first or "allowed" not in layer.state:
+        alive = layer.alive
+        layer.state["allowed"] = None if alive.all() else alive
+    return mask if layer.state["allowed"] is None else mask & layer.state["allowed"]
 
 
 def _from_pruning_func(layer: SparseParam) -> Proposal:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from workbench._errors import InputError
+from workbench._internals.torch import tree_map_only
 
 
 def copied(value: Any, what: str = "the state") -> Any:

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor, distributed, nn
 
+from workbench._internals.torch import local_shard
+
 _on_host = contextvars.ContextVar("on_host", default=False)
 
 
@@ -27,7 +29,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's values, sharing their memory."""
-    return (tensor._local_tensor if is_sharded(tensor) else tensor).detach()
+    return (local_shard(tensor) if is_sharded(tensor) else tensor).detach()
 
 
 def gather(part: Tensor, like: Any) -> Tensor:

@@ -8,21 +8,29 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from workbench.backends.mask_counts import EVER, FIRST, MaskCounts
+from workbench.backends.mask_counts import MaskCounts
 from workbench.backends.masked import MaskedBackend, Pruning, is_tiled
 from workbench.nn.ops.backward import BackwardRule
 from workbench.patterns._protocol import Pattern, is_adjustable
 from workbench.sparsity.engine import saved, shards
 from workbench.sparsity.engine.context import Context
 from workbench.sparsity.engine.gradient import Gradient
+from workbench.sparsity.engine.mask_history import MaskHistory
 from workbench.sparsity.selection.candidates import Candidate
 
 
 class SparseParam:
-    """While `sparse`, the parameter holds the effective weight, except inside an optimizer step.
+    """A weight is in one of three states. Its tensors have the shape of this rank's part.
 
-    While not, the parameter is dense, and `mask` is the one that it would get, for statistics only.
-    The tensors here have the shape of this rank's part of the parameter.
+                      first mask                       expose()
+        DENSE  ---------------------->  MASKED  ---------------------->  EXPOSED
+               <----------------------          <----------------------
+                      release()                        write()
+
+    DENSE     Not `sparse`. `mask` is the one that the weight would get, for statistics only.
+    MASKED    Between optimizer steps. The parameter holds the effective weight, and `latent` the
+              dense one, if they differ by more than forgotten values.
+    EXPOSED   Inside a step. The parameter holds the dense weight, for the optimizer to move.
     """
 
     context: Context
@@ -41,13 +49,11 @@ class SparseParam:
         self.optimizer: Callable[[], Optimizer | None] = lambda: None
         self.step = 0
         self.sparse = False
-        self.begun = False  # it has had a mask
         self.legal = True  # its mask obeys the pattern, as a pruning_func's need not
         self.mask = torch.ones_like(self.weight, dtype=torch.bool)
-        self.mask_step: int | None = None  # when the mask was chosen
-        self.previous_mask: Tensor | None = None
-        self.flip_interval = 0  # steps from the previous mask to this one
-        self.history: Tensor | None = None  # see backends/mask_counts.py; None until a second mask
+        self.is_matrix = self.parameter.ndim == 2 and self.layout(self.mask) is self.mask
+        self.history = MaskHistory()
+        self.pinned = False  # its tensors keep their addresses, for a CUDA graph
         self.latent: Tensor | None = None  # only if the effective weight has lost something
         self.written: Tensor | None = None  # the effective weight, unless it is mask * latent
         self.exposed = False  # the parameter holds the dense weight
@@ -58,8 +64,6 @@ class SparseParam:
         self.leak: str | None = None  # why the effective weight is not zero outside the mask
         self.placed_for: object = None  # see placement.keep_up
         self.state: dict[str, Any] = {}  # the method's
-        # A fixed mask forgets what it pruned, so its statistics are taken beforehand.
-        self.kept_when_pruned: dict[str, tuple[float, float]] | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -84,7 +88,7 @@ class SparseParam:
 
     def unstack(self, stack: Tensor, spare: bool = False) -> Tensor:
         """The inverse of `stack`. The result is a copy, unless the caller can `spare` the stack."""
-        if self.parameter.ndim == 2 and self.layout(self.mask) is self.mask:
+        if self.is_matrix:
             alike = (stack.device, stack.stride()) == (self.mask.device, self.mask.stride())
             if spare and alike and not shards.is_sharded(self.parameter):
                 return stack
@@ -98,8 +102,9 @@ class SparseParam:
         """Catches up with a `model.to(...)`."""
         weight = self.parameter
         if self.mask.device != weight.device:
-            self.mask, self.previous_mask = self.mask.to(weight.device), None
-            self.history, self.state = saved.moved((self.history, self.state), weight.device)
+            history, self.mask = self.history, self.mask.to(weight.device)
+            history.flags, self.state = saved.moved((history.flags, self.state), weight.device)
+            history.previous = None
         if self.latent is not None:
             self.latent = self.latent.to(weight.device, weight.dtype)
         if self.written is not None:
@@ -118,25 +123,18 @@ class SparseParam:
         return self.unstack(self.backend.choose(self.stack(self.dense()), self.pattern))
 
     def set_mask(self, mask: Tensor, for_real: bool = True) -> None:
-        if for_real and self.begun:
-            self._history().bitwise_or_(mask.view(torch.uint8))
-        self.begun |= for_real
-        self._take_mask(mask)
-
-    def _take_mask(self, mask: Tensor) -> None:
-        if self.mask_step is not None and self.mask_step < self.step:
-            self.previous_mask, self.flip_interval = self.mask, self.step - self.mask_step
-        self.mask, self.mask_step = mask, self.step
-
-    def _history(self) -> Tensor:
-        if self.history is None:
-            self.history = self.mask.view(torch.uint8) * (EVER | FIRST)
-        return self.history
+        history = self.history
+        if for_real and history.begun:
+            history.flags_from(self.mask).bitwise_or_(mask.view(torch.uint8))
+        history.begun |= for_real
+        history.retire(self.mask, self.step, copy=self.pinned)
+        self.mask = self.mask.copy_(mask) if self.pinned else mask
 
     def mask_counts(self, width: int = 4, of_latent: bool = False) -> MaskCounts:
         """Of the parameter as it stands, or of the latent weight."""
-        history = self.mask.view(torch.uint8) if self.history is None else self.history
-        masks = self.mask, self.mask if self.previous_mask is None else self.previous_mask, history
+        previous, flags = self.history.previous, self.history.flags
+        flags = self.mask.view(torch.uint8) if flags is None else flags
+        masks = self.mask, self.mask if previous is None else previous, flags
         latent = None if self.latent is None or self.exposed else self.stack(self.latent)
         weight = latent if of_latent and latent is not None else self.stack(self.weight)
         return self.backend.mask_counts(weight, latent, [*map(self.stack, masks)], width)
@@ -147,9 +145,13 @@ class SparseParam:
         if effective is None:
             self.backend.apply_mask_(dense, self.mask, copy, out)
         else:
+            if self.gradient.masked:
+                self.backend.apply_mask_(dense, self.mask)
             if not self._traded:
                 self.latent = dense.clone()
             out.copy_(effective)
+            if self.pinned and self.written is not None:
+                effective = self.written.copy_(effective)
         self._cover(effective)
 
     def _places(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -171,7 +173,7 @@ class SparseParam:
             self._restore(self.weight, self.grad if decay else None, decay, in_latent=trades)
             if trades:
                 self._trade()
-        self.exposed = True
+        self.exposed = self.sparse
 
     def _can_trade(self, latent: Tensor) -> bool:
         """Pointing the parameter at the latent weight for the step spares a copy each way. Only
@@ -199,9 +201,9 @@ class SparseParam:
         self.expose()
         if self._traded:
             self.write(self.weight)
-        self._history()
+        self.history.flags_from(self.mask)
         self.sparse = self.exposed = self.gradient.masked = False
-        self.latent = self.written = self.kept_when_pruned = None
+        self.latent = self.written = self.history.kept_when_pruned = None
         self.pattern = self.target
 
     def notice_load(self) -> None:
@@ -219,26 +221,24 @@ class SparseParam:
             self.stale = True
 
     def state_dict(self) -> dict[str, Any]:
-        tensors = {key: getattr(self, key) for key in _TENSORS}
+        own = {key: getattr(self, key) for key in _OWN}
+        own |= {key: getattr(self.history, name) for key, name in _OF_HISTORY.items()}
         if self.latent is not None:
-            tensors["latent"] = self.dense()
-        state = {key: self.whole(t).clone() for key, t in tensors.items() if t is not None}
-        return {
-            **state,
-            "pattern": str(self.target),
-            "sparsity": float(self.pattern.sparsity),
-            "method": saved.copied(self.state, f"the method's state for {self.name}"),
-            **{key: getattr(self, key) for key in (*_PLAIN, "begun", "legal")},
+            own["latent"] = self.dense()
+        tensors = {
+            key: self.whole(t).clone() for key in _TENSORS if (t := own.pop(key)) is not None
         }
+        method = saved.copied(self.state, f"the method's state for {self.name}")
+        named = {"pattern": str(self.target), "sparsity": float(self.pattern.sparsity)}
+        return {**tensors, **named, "method": method, **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The keys that are read with a default may be missing from a stored state."""
-        for key in _TENSORS:
-            setattr(self, key, self.part(state[key]) if key in state else None)
-        for key in _PLAIN:
-            setattr(self, key, state[key])
-        self.begun, self.legal = state.get("begun", self.sparse), state.get("legal", True)
-        self.state = saved.moved(saved.copied(state.get("method", {})), self.weight.device)
+        """The keys that get a default here may be missing from a stored state."""
+        own = {"begun": state["sparse"], "legal": True, "method": {}, **state}
+        own |= {key: self.part(state[key]) if key in state else None for key in _TENSORS}
+        vars(self).update({key: own[key] for key in _OWN})
+        self.history = MaskHistory(**{name: own[key] for key, name in _OF_HISTORY.items()})
+        self.state = saved.moved(saved.copied(own["method"]), self.weight.device)
         self.pattern = self.context.timeline.pattern(self.step, self.target)
         if is_adjustable(self.target) and "sparsity" in state:
             self.pattern = self.target.at(state["sparsity"])
@@ -261,17 +261,30 @@ def refresh_by_magnitude(layers: Sequence[SparseParam], prune: bool) -> None:
     for backend, pattern, alike in by_rule(layers, lambda layer: layer.pattern):
         masks, jobs = [], []
         for layer in alike:
-            spare = layer.previous_mask
+            flags, spare = layer.history.flags_from(layer.mask), layer.history.previous
+            if layer.pinned:
+                layer.history.retire(layer.mask, layer.step, copy=True)
+                spare = layer.mask
             masks.append(torch.empty_like(layer.mask) if spare is None else spare)
             dense, out, copy = layer._places() if prune else (layer.weight, None, None)
-            own = [t if t is None else layer.layout(t) for t in (out, copy, layer._history())]
+            own = [t if t is None else layer.layout(t) for t in (out, copy, flags)]
             jobs.append(Pruning(layer.layout(dense), layer.layout(masks[-1]), *own))
         backend.prune_(jobs, pattern)
         for layer, mask in zip(alike, masks, strict=True):
-            layer._take_mask(mask)
+            layer.history.retire(layer.mask, layer.step, copy=False)  # unless that is done
+            layer.mask = mask
             if prune:
                 layer._cover(None)
 
 
+# The keys of a stored state.
+_OWN = ("mask", "latent", "written", "step", "sparse", "stale", "legal")
+_OF_HISTORY = {
+    "previous_mask": "previous",
+    "history": "flags",
+    "mask_step": "chosen_at",
+    "flip_interval": "interval",
+    "kept_when_pruned": "kept_when_pruned",
+    "begun": "begun",
+}
 _TENSORS = ("mask", "previous_mask", "history", "latent", "written")
-_PLAIN = ("step", "sparse", "stale", "mask_step", "flip_interval", "kept_when_pruned")

@@ -1,17 +1,20 @@
 """Takes layers through their schedule, one optimizer step at a time."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from workbench._errors import TrainingError, warn
-from workbench.sparsity.engine import optimizers, placement, shards
+from workbench._internals.torch import parameter_table
+from workbench.sparsity.engine import backward_rules, optimizers, placement, shards
 from workbench.sparsity.engine.proposals import Proposal, propose
-from workbench.sparsity.engine.sparse_param import SparseParam
+from workbench.sparsity.engine.sparse_param import SparseParam, refresh_by_magnitude
 from workbench.sparsity.interface.layer_view import LayerView
-from workbench.sparsity.methods import Method
+from workbench.sparsity.interface.layers import Layers
+from workbench.sparsity.interface.method import Method, overridden
+from workbench.sparsity.interface.score import Score
 from workbench.sparsity.stats import statistics
 
 _LEAST_SAMPLED = 0.5  # the sparsity from which the weight gradient is faster at kept entries only
@@ -31,15 +34,26 @@ class MaskUpdater:
     backend: str
     given_masks: Mapping[str, Tensor]
     counts_skipped_steps: bool = False
+    recording: bool = False  # a CUDA graph is taking the step down: see replay.py
     _unmasked: bool = False
+
+    def __post_init__(self) -> None:
+        self.traits, self.hooks = self.method.traits(), overridden(self.method)
+        ranks_itself = bool(self.hooks & {"scores", "update", "update_all"})
+        self.reads_grad = self.traits.reads_grad
+        if self.reads_grad is None:
+            self.reads_grad = ranks_itself or Score(self.traits.score).may_read_grad
+        plain = self.traits.score == "magnitude" and not (ranks_itself or self.traits.fixed)
+        self._by_magnitude = plain and self.method.straight_through
+        self._warned: set[SparseParam] = set()
 
     def first_proposals(self) -> dict[SparseParam, Proposal]:
         """Changes nothing, though it may fail."""
-        return self._propose(self.peers) if self._is_sparse(0) else {}
+        return self._propose(self.peers) if self.is_sparse(0) else {}
 
     def start(self, proposals: Mapping[SparseParam, Proposal]) -> None:
         self._commit(proposals)
-        self._conclude(bool(proposals))
+        self.conclude(bool(proposals))
 
     def resume(self) -> None:
         """Rebuilds what follows from the layers' state, after `start` or a load."""
@@ -70,7 +84,13 @@ class MaskUpdater:
                 _warn_of_other_mask(layer)
         for layer in self.layers:
             layer.gradient.finish(grad_scale)
-            self.method._before_step(layer, grad_scale)
+            if "before_step" in self.hooks and layer.parameter.grad is not None:
+                layer.gradient.scale = grad_scale
+                try:
+                    self.method.before_step(LayerView(layer))
+                finally:
+                    layer.gradient.scale = None
+            layer.expose()
         self._unmasked = True
 
     def after_step(self) -> None:
@@ -78,52 +98,64 @@ class MaskUpdater:
         try:
             for layer in self.layers:
                 layer.step += 1
-                self.method._after_step(layer)
+                if "after_step" in self.hooks and layer.parameter.grad is not None:
+                    self.method.after_step(LayerView(layer))
                 if layer.latent is None:  # momentum has moved the pruned weights
                     self._settle(layer)
-                if self.method._observes and layer.gradient.dense is not None:
+                if "observe" in self.hooks and layer.gradient.dense is not None:
                     self.method.observe(LayerView(layer))
             if all(peer.step >= self.layers[0].step for peer in self.peers):
                 touched = self.peers
-                self._advance()
+                changed = self._advance()
+                if not self.recording:
+                    self.conclude(changed)
         finally:
             self._unmasked = False
-            for layer in touched:
-                self._settle(layer)
-                if layer.sparse:
-                    layer.backend.vouch(layer.weight)
-            self._look_ahead(touched)
+            self.end_step(touched)
 
-    def _advance(self) -> None:
+    def end_step(self, layers: Sequence[SparseParam]) -> None:
+        for layer in layers:
+            self._settle(layer)
+            if layer.sparse:
+                layer.backend.vouch(layer.weight)
+        if not self.recording:
+            self._look_ahead(layers)
+
+    def _advance(self) -> bool:
+        """Whether some mask has come, gone or moved."""
         step, was_sparse = self.layers[0].step, self.peers[0].sparse
-        if not self._is_sparse(step):
+        if not self.is_sparse(step):
             for layer in self.peers if was_sparse else ():
                 layer.release()
-            self._conclude(was_sparse)
-            return
-        due = [x for x in self.peers if self._is_due(x, step)]
+            return was_sparse
+        due = [x for x in self.peers if self.is_due(x, step)]
         if any(layer.ranked_globally for layer in due):
             due = [x for x in self.peers if x.ranked_globally or x in due]
-        fused = [x for x in due if self._can_fuse(x, step)]
-        self.method._refresh_by_magnitude(fused)
+        fused = [x for x in due if x.exposed and self.can_fuse(x, step)]
+        refresh_by_magnitude(fused, prune="effective" not in self.hooks)
         self._commit(self._propose([x for x in due if x not in fused]))
-        self._conclude(bool(due))
+        return bool(due)
 
-    def _is_sparse(self, step: int) -> bool:
-        share = self.peers[0].context.timeline.share(step)
-        return self.method._prunes and share > 0 and not self.method._waits(self.peers)
+    def is_sparse(self, step: int) -> bool:
+        if not (self.traits.prunes and self.peers[0].context.timeline.share(step) > 0):
+            return False
+        return not ("stays_dense" in self.hooks and self.method.stays_dense(self._all()))
 
-    def _is_due(self, layer: SparseParam, step: int) -> bool:
+    def is_due(self, layer: SparseParam, step: int) -> bool:
         timeline = layer.context.timeline
         if not layer.sparse or timeline.changes(step, layer.target):
             return True
         reloaded = layer.stale and self.method.straight_through
-        return self.method._moves and (reloaded or timeline.refreshes(step))
+        return not self.traits.fixed and (reloaded or timeline.refreshes(step))
 
-    def _can_fuse(self, layer: SparseParam, step: int) -> bool:
+    def can_fuse(self, layer: SparseParam, step: int) -> bool:
+        """Whether choosing comes to keeping the largest weights, which one native pass does."""
         special = layer.ranked_globally or layer.pruning_func or shards.is_sharded(layer.parameter)
-        ready = layer.exposed and self.method._is_plain_magnitude(layer) and not special
+        ready = self._by_magnitude and layer.sparse and not special
         return ready and not layer.context.timeline.changes(step, layer.target)
+
+    def _all(self) -> Layers:
+        return Layers(self.peers, self.method.name)
 
     def _propose(self, layers: Sequence[SparseParam]) -> dict[SparseParam, Proposal]:
         for layer in layers:
@@ -142,7 +174,8 @@ class MaskUpdater:
         for layer, (mask, values) in proposals.items():
             layer.expose()
             if not layer.sparse:
-                layer.mask_step, layer.previous_mask, layer.flip_interval = None, None, 0
+                layer.history = replace(layer.history, chosen_at=None, previous=None, interval=0)
+                layer.exposed = True
                 layer.latent = (
                     torch.empty_like(layer.weight) if self.method.straight_through else None
                 )
@@ -151,44 +184,69 @@ class MaskUpdater:
             layer.set_mask(mask)
             if not self.method.straight_through:
                 optimizers.mask_other_iterates(layer.optimizer(), layer.parameter, mask)
-                layer.kept_when_pruned = statistics.kept(layer.mask_counts())
+                layer.history.kept_when_pruned = statistics.kept(layer.mask_counts())
             if values is not None:
                 layer.weight.copy_(torch.where(mask, values, layer.weight))
             layer.sparse, layer.gradient.masked = True, not self.method.straight_through
             if layer.gradient.masked and (grad := layer.grad) is not None:
                 layer.backend.apply_mask_(grad, mask)
 
-    def _conclude(self, changed: bool) -> None:
+    def conclude(self, changed: bool) -> None:
         """Ends a step for all the peers. changed: some mask has come, gone or moved."""
+        if "after_update" in self.hooks:
+            for layer in self.peers:
+                self._settle(layer)
+            self.method.after_update(self._all(), changed)
         for layer in self.peers:
             self._settle(layer)
-        self.method._after_masks(self.peers, changed)
-        for layer in self.peers:
             layer.stale, layer.gradient.dense = False, None
-            self._settle(layer)
 
     def _look_ahead(self, layers: Sequence[SparseParam]) -> None:
         """Prepares the coming forward and backward pass."""
-        sparse = [layer for layer in layers if layer.sparse]
-        rules = dict(zip(sparse, self.method._backward_rules(sparse), strict=True))
+        sparse = [layer for layer in layers if layer.sparse and "backward" in self.hooks]
+        rules = backward_rules.ask(self.method, sparse) if sparse else {}
         for layer in layers:
             layer.backward = rules.get(layer)
             self._prepare(layer)
+        new = (layer for layer in rules if layer not in self._warned)
+        if exact := [layer.name for layer in new if placement.without_backward_rule(layer)]:
+            warn(
+                f"method {self.method.name!r} changes the backward pass of Linear and Conv1d, 2d "
+                f"and 3d only. These keep the exact one: {', '.join(exact)}."
+            )
+        self._warned.update(rules)
 
     def _prepare(self, layer: SparseParam) -> None:
-        coming, method = layer.step + 1, self.method
-        chooses = method._prunes and layer.context.timeline.share(coming) > 0
-        reads = method._reads_gradient and chooses and self._is_due(layer, coming)
-        layer.gradient.wanted = reads or method._observes or method._wants_gradient(layer)
-        unread = layer.gradient.masked and not layer.gradient.wanted
-        samples = unread and layer.pattern.sparsity >= _LEAST_SAMPLED
+        coming = layer.step + 1
+        reads = self.reads_grad and self.traits.prunes and layer.context.timeline.share(coming) > 0
+        asked = "needs_grad" in self.hooks and self.method.needs_grad(LayerView(layer))
+        wanted = asked or "observe" in self.hooks or (reads and self.is_due(layer, coming))
+        layer.gradient.wanted = bool(wanted)
+        self._settle(layer)  # which a hook may have written to
+        samples = layer.gradient.masked and not wanted and layer.pattern.sparsity >= _LEAST_SAMPLED
         layer.link.mask = layer.mask if samples and not shards.is_sharded(layer.parameter) else None
-        layer.leak = method._leaks(layer)
+        layer.leak = None if layer.written is None else self.traits.leak
         placement.keep_up(layer, self.backend)
 
     def _settle(self, layer: SparseParam) -> None:
-        if layer.exposed:
-            layer.write(self.method._effective(layer))
+        if not layer.exposed:
+            return
+        effective = None
+        try:
+            if "effective" in self.hooks:
+                view = LayerView(layer)
+                if (given := self.method.effective(view)) is not None:
+                    effective = view._own(given, "effective weight").to(layer.parameter.dtype)
+        finally:
+            layer.write(effective)
+
+    def finalize(self, layer: SparseParam) -> None:
+        view = LayerView(layer)
+        if layer.sparse and (weight := self.method.finalize(view)) is not None:
+            view.set_weight(weight)
+            layer.write(None)
+            layer.leak = None
+        layer.gradient.wanted = False
 
     def _sparse_layers(self) -> list[SparseParam]:
         for layer in self.layers:
@@ -198,7 +256,7 @@ class MaskUpdater:
 
 def require_same_parameter(layer: SparseParam) -> None:
     use = layer.uses[0]
-    current = use.module._parameters.get(use.attribute)
+    current = parameter_table(use.module).get(use.attribute)
     # A sharded module swaps its own parameters in and out as it runs.
     if current is not layer.parameter and not shards.is_sharded(layer.parameter):
         raise TrainingError(

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from workbench._errors import warn
+from workbench._internals.torch import parameter_table
 from workbench.sparsity.engine.updater import require_same_parameter
 
 if TYPE_CHECKING:
@@ -52,11 +53,10 @@ def _inspect(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         ids = parameter_ids(optimizer)
         for layer in sparsifier._layers.values():
             use = layer.uses[0]
-            if id(use.module._parameters.get(use.attribute)) in ids:
+            if id(parameter_table(use.module).get(use.attribute)) in ids:
                 require_same_parameter(layer)
-                if not any(
-                    updater._unmasked for updater in sparsifier._updaters
-                ):  # else, a wrapper's
+                # Inside one of ours, it is an optimizer that ours wraps.
+                if not any(updater._unmasked for updater in sparsifier._updaters):
                     warn(
                         f"{layer.name} is being updated by a {type(optimizer).__name__} that "
                         "wb.sparsify was not given, so its mask is not kept up. Call wb.sparsify "

@@ -1,34 +1,35 @@
-"""What the Sparsifier asks of a method. The names with no underscore are public."""
+"""What the Sparsifier asks of a method."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from workbench._errors import name_of
-from workbench.nn.ops.backward import BackwardRule
+from workbench._errors import InputError, name_of
 from workbench.patterns import Pattern
-from workbench.sparsity.engine.sparse_param import SparseParam, refresh_by_magnitude
 from workbench.sparsity.engine.timeline import Timeline
+from workbench.sparsity.interface.answers import Backward, Traits
 from workbench.sparsity.interface.layer_view import LayerView
+from workbench.sparsity.interface.layers import Layers
+from workbench.sparsity.interface.score import Score, demoted
 from workbench.sparsity.schedules import Constant, Schedule
-from workbench.sparsity.selection import allocation
 
-
-class Reweighted(NamedTuple):
-    """A mask, with new values for the weights that stay."""
-
-    mask: Tensor
-    values: Tensor
-
-
-Chosen = Iterable[tuple[SparseParam, Tensor | Reweighted | None]]
+_Hook = TypeVar("_Hook", bound=Callable[..., Any])
 
 
 class Method:
-    """Subclass it, and override `scores` or `update`. Keep state in `layer.state`, which is
-    checkpointed, and only options in the method itself."""
+    """The base of every method. Override only the hooks that you need: see docs/extending.md.
+
+    Keep options in the method itself, and state in `layer.state`, which is checkpointed.
+
+    Example:
+        >>> class Smallest(wb.methods.Method):
+        ...     def scores(self, layer):
+        ...         return -layer.weight.abs()
+        >>> wb.sparsify(nn.Linear(8, 8), method=Smallest()).report()["weight"].sparsity
+        0.5
+    """
 
     name: Any = "method"
     """In reports and checkpoints. By default, the name of the class."""
@@ -40,114 +41,111 @@ class Method:
         if cls.name in ("method", *(base.__name__ for base in cls.__mro__)):
             cls.name = cls.__name__
 
+    # Before anything is pruned
+
+    def traits(self) -> Traits:
+        """What kind of method this is. The answer may depend only on its options."""
+        return Traits()
+
     def default_schedule(self) -> Schedule:
-        return Constant(refresh_every=1)
+        """The schedule to use unless one is given."""
+        return Constant() if self.traits().fixed else Constant(refresh_every=1)
 
-    def scores(self, layer: LayerView) -> Tensor:
-        """What matters. `allocation="global"` ranks these across the layers."""
-        return layer.weight.abs_()
-
-    def update(self, layer: LayerView) -> Tensor | None:
-        """The first mask, and then the next whenever the schedule refreshes. None keeps the
-        last."""
-        return layer.choose(self.scores(layer))
-
-    def observe(self, layer: LayerView) -> None:
-        """Called after every optimizer step that had a gradient, before any `update`."""
-
-    _prunes = True
-    _moves = True  # it chooses again at each refresh, and not only when the sparsity changes
-    _joint = False  # it looks at the whole model at once
-    _takes_pruning_func = False
-
-    @property
-    def _needs_optimizer(self) -> bool:
-        return self.straight_through
-
-    @property
-    def _reads_gradient(self) -> bool:
-        """Whether `update` may."""
-        return True
-
-    @property
-    def _observes(self) -> bool:
-        return type(self).observe is not Method.observe
-
-    def _objection(self, pattern: Pattern) -> str | None:
-        """What it needs, if it makes no sense under this pattern."""
+    def objection(self, pattern: Pattern) -> str | None:
+        """What the method needs instead, if it makes no sense with this pattern."""
         return None
 
-    def _check(self, layers: Sequence[SparseParam]) -> None:
-        """Refuses whatever else would keep it from working."""
+    def setup(self, layers: Layers) -> None:
+        """Called once. Refuse here whatever would keep the method from working."""
 
-    def _in_rehearsal(self) -> "Method":
-        """What stands in while a config is only being checked, if this takes long to choose."""
+    def for_dry_run(self) -> "Method":
+        """A quicker stand-in, for when a config is only being checked."""
         return self
 
-    def _waits(self, layers: Sequence[SparseParam]) -> bool:
-        """Whether to stay dense, whatever the schedule says."""
+    # Choosing masks
+
+    def scores(self, layer: LayerView) -> Tensor:
+        """What matters: by default, the traits' `score`. `allocation="global"` ranks these."""
+        traits = self.traits()
+        score = Score(traits.score)
+        if not traits.fixed:
+            return score(layer) if score.is_ready(layer) else layer.weight.abs_()
+        if not score.is_ready(layer):
+            raise InputError(f"the score of {layer.name} needs a gradient, and this step had none.")
+        return demoted(score(layer), layer.alive)
+
+    def update(self, layer: LayerView) -> Tensor | None:
+        """The first mask, and then the next at each refresh. None keeps the last."""
+        return layer.choose(self.scores(layer))
+
+    def update_all(self, layers: Layers) -> Iterable[tuple[LayerView, Any]]:
+        """Pairs of a layer and its next mask, or a `Reweighted`, for the layers that are due."""
+        layers.allocate(self.scores)
+        return ((layer, self.update(layer)) for layer in layers)
+
+    def after_update(self, layers: Layers, changed: bool) -> None:
+        """Ends the start and each step. `changed` says if a mask has come, gone or moved."""
+
+    def stays_dense(self, layers: Layers) -> bool:
+        """Whether to overrule a schedule that asks for sparsity. It is asked once a step."""
         return False
 
-    def _choose(self, layers: Sequence[SparseParam]) -> Chosen:
-        """The next masks, as stacks."""
-        self._allocate(layers)
-        return ((layer, self.update(LayerView(layer))) for layer in layers)
+    # Around the optimizer's step
 
-    def _allocate(self, layers: Sequence[SparseParam]) -> None:
-        if ranked := [layer for layer in layers if layer.ranked_globally]:
-            views = map(LayerView, ranked)
-            allocation.share_out(ranked, [view._checked(self.scores(view)) for view in views])
+    def before_step(self, layer: LayerView) -> None:
+        """Called for each layer that has a gradient, after any clipping. It may change that."""
 
-    def _narrowed(self, layer: LayerView, mask: Tensor) -> Tensor:
-        return mask
+    def after_step(self, layer: LayerView) -> None:
+        """Called for the same layers, once the optimizer has moved their dense weights."""
 
-    def _is_plain_magnitude(self, layer: SparseParam) -> bool:
-        """Whether `update` comes to keeping the largest weights, so that the next can stand in."""
+    def needs_grad(self, layer: LayerView) -> bool:
+        """Whether `after_step` will read `layer.grad` in the coming step."""
         return False
 
-    def _refresh_by_magnitude(self, layers: Sequence[SparseParam]) -> None:
-        """This one also does `_effective`, as keeping those weights as they are."""
-        refresh_by_magnitude(layers, prune=True)
+    def observe(self, layer: LayerView) -> None:
+        """Called after each step that had a finite gradient, which is in `layer.grad`."""
 
-    def _effective(self, layer: SparseParam) -> Tensor | None:
-        """From the dense weight in the parameter. None stands for the masked weight."""
+    def rate_clock(self, timeline: Timeline, step: int) -> tuple[int, int]:
+        """The steps taken in the present round of the learning rate, and that round's length."""
+        return step, timeline.total or 0
+
+    # What a sparse layer computes
+
+    def effective(self, layer: LayerView) -> Tensor | None:
+        """The weight that the layer computes with. None stands for the masked weight."""
         return None
 
-    def _leaks(self, layer: SparseParam) -> str | None:
-        """Why the effective weight is not zero outside the mask, if it is not."""
+    def backward(self, layer: LayerView) -> Backward | None:
+        """How the coming backward pass departs from the exact one, if it does."""
         return None
 
-    def _backward_rule(self, layer: SparseParam) -> BackwardRule | None:
+    def finalize(self, layer: LayerView) -> Tensor | None:
+        """A weight to mask and ship in place of the effective one."""
         return None
 
-    def _backward_rules(self, layers: Sequence[SparseParam]) -> list[BackwardRule | None]:
-        """The same for several sparse layers, where they can share the work."""
-        return [self._backward_rule(layer) for layer in layers]
 
-    def _changes_backward(self, layer: SparseParam) -> bool:
-        """Whether there will be a backward rule."""
-        return False
+def replayable(hook: _Hook) -> _Hook:
+    """Marks a hook that a CUDA graph may record once and then replay in its place.
 
-    def _wants_gradient(self, layer: SparseParam) -> bool:
-        """Whether `_after_step` will read the dense gradient of the coming step."""
-        return False
+    Args:
+        hook: A `before_step`, `after_step` or `effective` that does the same tensor work at every
+            step, and neither reads a tensor's values nor changes `layer.state` after its first.
 
-    def _before_step(self, layer: SparseParam, grad_scale: float) -> None:
-        """The gradient is complete, and still multiplied by `grad_scale`."""
-        if layer.sparse:
-            layer.expose()
+    Example:
+        >>> class Lasso(wb.methods.Method):
+        ...     @wb.methods.replayable
+        ...     def before_step(self, layer):
+        ...         layer.penalize(lambda weight: 1e-4 * weight.abs().sum())
+    """
+    vars(hook)["replayable"] = True
+    return hook
 
-    def _after_step(self, layer: SparseParam) -> None:
-        """The parameter holds the dense weight, just updated."""
 
-    def _after_masks(self, layers: Sequence[SparseParam], changed: bool) -> None:
-        """At the start and after each step. changed: some mask has come, gone or moved."""
-
-    def _finalize(self, layer: SparseParam) -> None:
-        """Leaves in a sparse layer's parameter what is to be shipped."""
-
-    def _rate_clock(self, timeline: Timeline, step: int, total_steps: int) -> tuple[int, int]:
-        return step, total_steps
+def overridden(method: Method) -> frozenset[str]:
+    """The hooks that the method has its own of. The rest need not be called."""
+    hooks = {name: hook for name, hook in vars(Method).items() if callable(hook)}
+    found = {name: getattr(getattr(method, name), "__func__", None) for name in hooks}
+    return frozenset(name for name in hooks if found[name] is not hooks[name])
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,20 @@
-"""The baseline: prunes nothing. Its mask statistics are of the masks that its weights would get."""
+"""The baseline, which prunes nothing."""
 
 from dataclasses import dataclass
 
-from workbench.sparsity.interface.method import Method
+from workbench.methods import Method, Traits
 
 
 @dataclass(frozen=True)
 class Dense(Method):
+    """Trains dense. Its mask statistics are of the masks that its weights would get.
+
+    Example:
+        >>> wb.sparsify(nn.Linear(8, 8), method=wb.methods.Dense()).report()["weight"].pattern
+        'dense'
+    """
+
     name = "dense"
-    _prunes = False
+
+    def traits(self) -> Traits:
+        return Traits(prunes=False)

@@ -4,36 +4,41 @@ Each kept weight shrinks by the largest magnitude that its group prunes. One fac
 fitted by least squares at the start and then frozen, restores the scale. Hu et al. 2024.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from workbench.methods import STE, LayerView, Traits, replayable
 from workbench.patterns import NM, FanIn, Pattern, Unstructured
-from workbench.sparsity.engine.sparse_param import SparseParam, refresh_by_magnitude
-from workbench.sparsity.methods.ste import STE
 
 
 @dataclass(frozen=True)
 class SSTE(STE):
-    name = "s_ste"
-    _takes_pruning_func = False
+    """S-STE: STE through a soft threshold.
 
-    def _objection(self, pattern: Pattern) -> str | None:
-        if isinstance(pattern, Unstructured | FanIn) or (
-            isinstance(pattern, NM) and not pattern.transposable
-        ):
+    Args:
+        mvue: As for `STE`. The paper has it on.
+        score: As for `STE`.
+
+    Example:
+        >>> method = wb.methods.SSTE(mvue=True)
+    """
+
+    name = "s_ste"
+
+    def traits(self) -> Traits:
+        return Traits(score=self.score)
+
+    def objection(self, pattern: Pattern) -> str | None:
+        in_rows = isinstance(pattern, NM) and not pattern.transposable
+        if in_rows or isinstance(pattern, Unstructured | FanIn):
             return None
         return "each group to have one threshold: use N:M without the t, 'unstructured' or 'fan_in'"
 
-    def _refresh_by_magnitude(self, layers: Sequence[SparseParam]) -> None:
-        refresh_by_magnitude(layers, prune=False)
-
-    def _effective(self, layer: SparseParam) -> Tensor:
-        weight, mask = layer.stack(layer.weight), layer.stack(layer.mask)
+    @replayable
+    def effective(self, layer: LayerView) -> Tensor:
         if "scale" not in layer.state:
-            soft = layer.backend.soft_threshold(weight, mask, layer.target).double()
+            soft = layer.soft_threshold().double()
             if energy := float(soft.square().sum()):
-                layer.state["scale"] = float((soft * weight).sum()) / energy
-        scale = layer.state.get("scale", 1.0)
-        return layer.unstack(layer.backend.soft_threshold(weight, mask, layer.target, scale), True)
+                layer.state["scale"] = float((soft * layer.weight).sum()) / energy
+        return layer.soft_threshold(layer.state.get("scale", 1.0))

@@ -5,96 +5,88 @@ The parameter always holds the effective weight, so with the adapter it holds W 
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
-from workbench._errors import InputError, require_int
-from workbench.nn.ops.backward import BackwardRule
-from workbench.patterns import Pattern
-from workbench.patterns._stack import from_rows, rows
-from workbench.sparsity.engine.optimizers import group_of
-from workbench.sparsity.engine.sparse_param import SparseParam
-from workbench.sparsity.engine.timeline import check_duration, to_steps
-from workbench.sparsity.interface.layer_view import LayerView
-from workbench.sparsity.methods.bi_mask import has_second_mask, needs_nm, with_second_masks
-from workbench.sparsity.methods.fixed import Static
-from workbench.sparsity.methods.ste import WithMVUE
+import workbench as wb
+from workbench.methods import (
+    Backward,
+    Layers,
+    LayerView,
+    Static,
+    Traits,
+    from_rows,
+    require_duration,
+    require_int,
+    require_type,
+    rows,
+)
+from workbench.patterns import NM, Pattern
 
 
 @dataclass(frozen=True)
-class SLoPe(WithMVUE, Static):
-    """With an `adapter_rank`, L and R train for the last `adapter_steps`: by Adam, at the layer's
-    own learning rate, and with the exact input gradient."""
+class SLoPe(Static):
+    """Holds a random N:M mask, with an input gradient that is N:M too.
 
+    Args:
+        adapter_rank: If not 0, an adapter of this rank trains at the end: by Adam, at the layer's
+            own learning rate, and with the exact input gradient.
+        adapter_steps: For how long it does.
+        mvue: As for `STE`.
+
+    Example:
+        >>> method = wb.methods.SLoPe(adapter_rank=16)
+    """
+
+    mvue: bool = field(default=False, kw_only=True)
     adapter_rank: int = 0
     adapter_steps: float = 0.01
 
     name = "slope"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        require_type("mvue", self.mvue, bool, "true or false")
         require_int("adapter_rank", self.adapter_rank, least=0)
-        check_duration("adapter_steps", self.adapter_steps)
+        require_duration("adapter_steps", self.adapter_steps)
 
-    @property
-    def _needs_optimizer(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        leak = "its low-rank adapter is added in"
+        return replace(super().traits(), reads_grad=False, needs_optimizer=True, leak=leak)
 
-    def _objection(self, pattern: Pattern) -> str | None:
-        return needs_nm(pattern)
+    def objection(self, pattern: Pattern) -> str | None:
+        needed = "an N:M pattern, to prune again along the outputs"
+        return None if isinstance(pattern, NM) else needed
 
-    def _check(self, layers: Sequence[SparseParam]) -> None:
-        timeline = layers[0].context.timeline
-        if self.adapter_rank and (timeline.total is None or timeline.end is not None):
-            raise InputError("the adapter closes the run: give total_steps, and no dense finish.")
+    def setup(self, layers: Layers) -> None:
+        if self.adapter_rank and (layers.timeline.total is None or layers.timeline.end is not None):
+            raise wb.InputError(
+                "the adapter closes the run: give total_steps, and no dense finish."
+            )
 
-    def _changes_backward(self, layer: SparseParam) -> bool:
-        return self.mvue or has_second_mask(layer)
+    def backward(self, layer: LayerView) -> Backward:
+        return Backward(prune_outputs="adapter" not in layer.state, mvue=self.mvue)
 
-    def _backward_rules(self, layers: Sequence[SparseParam]) -> list[BackwardRule | None]:
-        return with_second_masks(super()._backward_rules(layers), layers)
-
-    def _wants_gradient(self, layer: SparseParam) -> bool:
-        total = layer.context.timeline.total
-        if not (self.adapter_rank and total and layer.sparse):
+    def needs_grad(self, layer: LayerView) -> bool:
+        if not (self.adapter_rank and layer.total_steps) or layer.first:
             return False
-        return layer.step >= total - to_steps("adapter_steps", self.adapter_steps, total)
+        last = layer.timeline.steps("adapter_steps", self.adapter_steps)
+        return layer.step >= layer.total_steps - last
 
-    def _after_step(self, layer: SparseParam) -> None:
-        view = LayerView(layer)
-        if not layer.sparse or (grad := view.grad) is None:
+    def after_step(self, layer: LayerView) -> None:
+        if layer.first or (grad := layer.grad) is None:
             return
         grad = rows(grad).float()
         if "adapter" not in layer.state:
-            right = torch.randn(self.adapter_rank, grad.shape[1], generator=view.generator)
-            factors = [grad.new_zeros(len(grad), self.adapter_rank), right.to(grad)]
-            factors[1] /= math.sqrt(grad.shape[1])
-            layer.state["adapter"] = factors
-            layer.state["moments"] = [list(map(torch.zeros_like, factors)) for _ in range(2)]
-            layer.state["steps"] = [grad.new_zeros(()) for _ in factors]
-        left, right = factors = layer.state["adapter"]
-        first, second = layer.state["moments"]
-        adam(
-            *(factors, [grad @ right.T, left.T @ grad], first, second, [], layer.state["steps"]),
-            foreach=False,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=float(group_of(layer.optimizer(), layer.parameter)["lr"]),
-            weight_decay=0,
-            eps=1e-8,
-            maximize=False,
-        )
+            right = torch.randn(self.adapter_rank, grad.shape[1], generator=layer.generator)
+            left = grad.new_zeros(len(grad), self.adapter_rank)
+            layer.state["adapter"] = [left, right.to(grad) / math.sqrt(grad.shape[1])]
+        left, right = layer.state["adapter"]
+        layer.learn("adapter", [grad @ right.T, left.T @ grad], float(layer.param_group["lr"]))
 
-    def _effective(self, layer: SparseParam) -> Tensor | None:
+    def effective(self, layer: LayerView) -> Tensor | None:
         if "adapter" not in layer.state:
             return None
-        low_rank = from_rows(torch.mm(*layer.state["adapter"]), layer.shape)
-        return layer.weight.masked_fill_(~layer.mask, 0) + layer.unstack(low_rank)
-
-    def _leaks(self, layer: SparseParam) -> str | None:
-        return "its low-rank adapter is added in" if "adapter" in layer.state else None
+        weight = layer.weight
+        return weight + from_rows(torch.mm(*layer.state["adapter"]), layer.shape).to(weight)

@@ -5,29 +5,46 @@ pruning it takes (w / U_jj) * U[j, j:] from its row. Frantar & Alistarh 2023.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench._errors import InputError, require_int, require_number
+import workbench as wb
+from workbench.methods import (
+    Layers,
+    LayerView,
+    Magnitude,
+    Method,
+    Reweighted,
+    Traits,
+    from_rows,
+    kept_count,
+    require_int,
+    require_number,
+    rows,
+    top,
+)
 from workbench.patterns import NM, VNM, Unstructured
-from workbench.patterns._ranking import kept_count, top
-from workbench.patterns._stack import from_rows, rows
-from workbench.sparsity.calibration import products
-from workbench.sparsity.engine.sparse_param import SparseParam
-from workbench.sparsity.interface.method import Chosen, Reweighted
-from workbench.sparsity.methods.wanda import LayerByLayer
 
 Choose = Callable[[Tensor, range], Tensor]
 
 
 @dataclass(frozen=True)
-class SparseGPT(LayerByLayer):
-    """`damping` times the mean of H's diagonal joins that diagonal. An N:M mask is chosen a group
-    at a time, an unstructured one `block_size` columns at a time, and any other before the
-    sweep."""
+class SparseGPT(Method):
+    """Prunes a trained model, and updates the weights that stay to make up for it.
+
+    Args:
+        damping: This times the mean of H's diagonal is added to that diagonal.
+        block_size: An unstructured mask is chosen this many columns at a time. An N:M one is
+            chosen a group at a time, and any other before the sweep.
+
+    Example:
+        >>> method, batches = wb.methods.SparseGPT(damping=0.1), [torch.randn(32, 8)]
+        >>> sparsifier = wb.sparsify(nn.Linear(8, 8), None, method, calibration=batches)
+    """
 
     damping: float = 0.01
     block_size: int = 128
@@ -38,11 +55,19 @@ class SparseGPT(LayerByLayer):
         require_number("damping", self.damping)
         require_int("block_size", self.block_size)
 
-    def _choose(self, layers: Sequence[SparseParam]) -> Chosen:
-        self._allocate(layers)
-        weights = {layer: layer.dense() for layer in layers}
-        for layer, hessian in products.in_order(weights, lambda x: 2 * x.mT @ x):
-            weight = layer.layout(weights[layer])
+    def traits(self) -> Traits:
+        return Traits(fixed=True, together=True, reads_grad=False)
+
+    def setup(self, layers: Layers) -> None:
+        layers.require_data("inputs")
+
+    def for_dry_run(self) -> Method:
+        return Magnitude()
+
+    def update_all(self, layers: Layers) -> Iterable[tuple[LayerView, Any]]:
+        # By magnitude, since a layer's inputs depend on how the ones before it were pruned.
+        layers.allocate(self.scores)
+        for layer, hessian, weight in layers.inputs(lambda x: 2 * x.mT @ x):
             # (groups, reduction, outputs), so that a column of the weight is contiguous.
             columns = _columns(weight, len(hessian)).to(hessian.dtype, copy=True).contiguous()
             unused = hessian.diagonal(dim1=1, dim2=2) == 0
@@ -52,7 +77,7 @@ class SparseGPT(LayerByLayer):
             weight.copy_(_stack(columns.masked_fill_(~mask, 0), layer.shape))
             yield layer, Reweighted(_stack(mask, layer.shape), weight)
 
-    def _inverse_factor(self, layer: SparseParam, hessian: Tensor, unused: Tensor) -> Tensor:
+    def _inverse_factor(self, layer: LayerView, hessian: Tensor, unused: Tensor) -> Tensor:
         wide = hessian.to(torch.float64, copy=True)
         diagonal = wide.diagonal(dim1=1, dim2=2).masked_fill_(unused, 1)
         diagonal += self.damping * diagonal.mean(1, keepdim=True)
@@ -60,7 +85,7 @@ class SparseGPT(LayerByLayer):
         # factor.
         lower, failed = torch.linalg.cholesky_ex(wide.flip(1, 2))
         if failed.any():
-            raise InputError(
+            raise wb.InputError(
                 f"the calibration inputs of {layer.name} are too few or too alike for "
                 f"damping={self.damping}. Raise it, or give more batches."
             )
@@ -68,9 +93,7 @@ class SparseGPT(LayerByLayer):
         upper = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
         return upper.to(hessian.dtype).contiguous()
 
-    def _plan(
-        self, layer: SparseParam, columns: Tensor, upper: Tensor
-    ) -> tuple[list[range], Choose]:
+    def _plan(self, layer: LayerView, columns: Tensor, upper: Tensor) -> tuple[list[range], Choose]:
         """The runs of columns whose masks are chosen together, and how."""
         pattern, (groups, size, outputs) = layer.pattern, columns.shape
         if isinstance(pattern, NM | VNM):

@@ -6,112 +6,97 @@ Adam's eps. From then on a pruned layer moves by lr * m / sqrt(v + eps). Lu et a
 
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-import torch
 from torch.optim import Adam
 
-from workbench._errors import InputError
-from workbench.sparsity.engine import shards
-from workbench.sparsity.engine.optimizers import group_of
-from workbench.sparsity.engine.sparse_param import SparseParam
-from workbench.sparsity.engine.timeline import check_duration, to_steps
-from workbench.sparsity.methods.ste import STE
+import workbench as wb
+from workbench.methods import STE, Layers, LayerView, Timeline, Traits, require_duration
 
 
 @dataclass(frozen=True)
 class STEP(STE):
-    """The switch comes after `earliest`, and at `latest` if not before."""
+    """Dense Adam until its second moment settles, and then STE with that moment frozen.
+
+    Args:
+        earliest: The switch comes after this.
+        latest: It comes here, if not before.
+        mvue: As for `STE`.
+        score: As for `STE`.
+
+    Example:
+        >>> method = wb.methods.STEP(earliest=0.2, latest=0.4)
+    """
 
     earliest: float = 0.1
     latest: float = 0.5
 
     name = "step"
-    _joint = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_duration("earliest", self.earliest)
-        check_duration("latest", self.latest)
+        require_duration("earliest", self.earliest)
+        require_duration("latest", self.latest)
 
-    def _bounds(self, layer: SparseParam) -> tuple[int, int]:
-        total = layer.context.timeline.total
-        return to_steps("earliest", self.earliest, total), to_steps("latest", self.latest, total)
+    def traits(self) -> Traits:
+        return replace(super().traits(), together=True)
 
-    def _check(self, layers: Sequence[SparseParam]) -> None:
-        timeline, (earliest, latest) = layers[0].context.timeline, self._bounds(layers[0])
+    def _bounds(self, timeline: Timeline) -> tuple[int, int]:
+        return timeline.steps("earliest", self.earliest), timeline.steps("latest", self.latest)
+
+    def setup(self, layers: Layers) -> None:
+        timeline, (earliest, latest) = layers.timeline, self._bounds(layers.timeline)
         last = timeline.total or latest if timeline.end is None else timeline.end - 1
         if not max(earliest, 1) <= latest <= last:
-            raise InputError(
+            raise wb.InputError(
                 f"latest (step {latest}) must lie from step {max(earliest, 1)} to step {last}: "
                 "after earliest, and before the run or its sparse phase ends."
             )
         for layer in layers:
-            optimizer = layer.optimizer()
-            if not isinstance(optimizer, Adam) or _group(layer).get("amsgrad"):
-                raise InputError(
+            if not isinstance(layer.optimizer, Adam) or layer.param_group.get("amsgrad"):
+                raise wb.InputError(
                     "method 'step' freezes the second moment of Adam or AdamW (without amsgrad), "
-                    f"and {layer.name} is updated by {type(optimizer).__name__}."
+                    f"and {layer.name} is updated by {type(layer.optimizer).__name__}."
                 )
 
-    def _waits(self, layers: Sequence[SparseParam]) -> bool:
-        """Called once after each step of the dense phase."""
-        state, step = layers[0].context.state, min(layer.step for layer in layers)
+    def stays_dense(self, layers: Layers) -> bool:
+        state, step = layers.shared, layers.step
         if state.get("switched"):
             return False
-        seen = [x for x in layers if "change" in x.state]
+        seen = [layer for layer in layers if "change" in layer.state]
         total = sum(layer.state.pop("change") for layer in seen)
-        changes, group = state.setdefault("changes", []), _group((seen or layers)[0])
+        changes, group = state.setdefault("changes", []), (seen or layers)[0].param_group
         if seen and math.isfinite(total):
-            changes.append(total / sum(layer.parameter.numel() for layer in seen))
+            changes.append(total / sum(layer.shape.numel() for layer in seen))
             del changes[: -int(1 / (1 - float(group["betas"][1])) + 1e-6)]
-        earliest, latest = self._bounds(layers[0])
+        earliest, latest = self._bounds(layers.timeline)
         settled = step > earliest and bool(changes) and statistics.fmean(changes) < group["eps"]
         state["switched"] = settled or step >= latest
         return not state["switched"]
 
-    def _before_step(self, layer: SparseParam, grad_scale: float) -> None:
-        super()._before_step(layer, grad_scale)
-        if (grad := layer.grad) is None:
-            return
-        group, moments = _group(layer), _moments(layer)
-        if not layer.context.state.get("switched"):
+    def before_step(self, layer: LayerView) -> None:
+        group, state = layer.param_group, layer.state
+        beta2, steps = float(group["betas"][1]), layer.optimizer_state("step")
+        if not layer.shared.get("switched") and (grad := layer.grad) is not None:
             coupled = 0 if group["decoupled_weight_decay"] else group["weight_decay"]
-            gap = (grad.float() / grad_scale + coupled * layer.weight).square_()
-            gap -= shards.local(moments["exp_avg_sq"]) if moments else 0
-            change = (1 - float(group["betas"][1])) * float(layer.whole(gap).abs_().sum())
-            layer.state["change"] = change
-        elif layer.sparse and moments:
-            assert layer.latent is not None
-            layer.latent.copy_(layer.weight)  # to take the step again from
-            if "variance" not in layer.state:
-                layer.state["variance"] = layer.whole(shards.local(moments["exp_avg_sq"])).clone()
-                layer.state["correction"] = 1 - float(group["betas"][1]) ** float(moments["step"])
+            gap = (grad.float() + coupled * layer.weight).square_()
+            gap -= 0 if steps is None else layer.optimizer_state("exp_avg_sq")
+            state["change"] = (1 - beta2) * float(gap.abs_().sum())
+        elif not layer.first and steps is not None:
+            state["before"] = layer.weight  # to take the step again from
+            if "variance" not in state:
+                state["variance"] = layer.to_parameter(layer.optimizer_state("exp_avg_sq"))
+                state["correction"] = 1 - beta2 ** float(steps)
 
-    def _after_step(self, layer: SparseParam) -> None:
+    def after_step(self, layer: LayerView) -> None:
         """Replaces the step that Adam took with the one from the frozen moment."""
-        if not (layer.sparse and layer.grad is not None and "variance" in layer.state):
+        if (weight := layer.state.pop("before", None)) is None or layer.skipped:
             return
-        if getattr(layer.optimizer(), "found_inf", None):
-            return
-        assert layer.latent is not None
-        group, moments = _group(layer), _moments(layer)
-        variance = shards.local(moments["exp_avg_sq"])
-        variance.copy_(shards.split(layer.state["variance"], layer.parameter))
+        group, variance = layer.param_group, layer.from_parameter(layer.state["variance"])
+        layer.set_optimizer_state("exp_avg_sq", variance)
         rate = float(group["lr"])
         decay = rate * group["weight_decay"] if group["decoupled_weight_decay"] else 0
-        size = rate / (1 - float(group["betas"][0]) ** float(moments["step"]))
+        size = rate / (1 - float(group["betas"][0]) ** float(layer.optimizer_state("step")))
         scale = (variance / (layer.state["correction"] or 1)).add_(group["eps"]).sqrt_()
-        torch.mul(layer.latent, 1 - decay, out=layer.weight)
-        layer.weight.addcdiv_(shards.local(moments["exp_avg"]), scale, value=-size)
-
-
-def _group(layer: SparseParam) -> dict[str, Any]:
-    return group_of(layer.optimizer(), layer.parameter)
-
-
-def _moments(layer: SparseParam) -> dict[str, Any]:
-    optimizer = layer.optimizer()
-    return {} if optimizer is None else optimizer.state.get(layer.parameter, {})
+        weight.mul_(1 - decay).addcdiv_(layer.optimizer_state("exp_avg"), scale, value=-size)
+        layer.set_weight(weight)

@@ -1,49 +1,56 @@
 """Wanda: rank by |weight| times the norm of its input, within each output. Sun et al. 2024."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from workbench.methods import (
+    Layers,
+    LayerView,
+    Magnitude,
+    Method,
+    Traits,
+    demoted,
+    from_rows,
+    kept_count,
+    rows,
+    top,
+)
 from workbench.patterns import Unstructured
-from workbench.patterns._ranking import kept_count, top
-from workbench.patterns._stack import from_rows, rows
-from workbench.sparsity import scores
-from workbench.sparsity.calibration import products
-from workbench.sparsity.engine.sparse_param import SparseParam
-from workbench.sparsity.interface.layer_view import LayerView
-from workbench.sparsity.interface.method import Chosen
-from workbench.sparsity.methods.fixed import Fixed, Magnitude, alive, require_data
-
-
-class LayerByLayer(Fixed):
-    """Prunes each layer by its inputs on the calibration batches. Those depend on how the layers
-    before it were pruned, so a global allocation is made beforehand, by magnitude."""
-
-    _joint = True
-
-    def _check(self, layers: Sequence[SparseParam]) -> None:
-        require_data(self, layers, loss=False)
-
-    def _in_rehearsal(self) -> Fixed:
-        return Magnitude()
 
 
 @dataclass(frozen=True)
-class Wanda(LayerByLayer):
+class Wanda(Method):
+    """Prunes a trained model by each weight's magnitude times the norm of its calibration inputs.
+
+    Example:
+        >>> batches = [torch.randn(32, 8)]
+        >>> sparsifier = wb.sparsify(nn.Linear(8, 8), None, wb.methods.Wanda(), calibration=batches)
+    """
+
     name = "wanda"
 
-    def _choose(self, layers: Sequence[SparseParam]) -> Chosen:
-        self._allocate(layers)
-        weights = {layer: layer.dense() for layer in layers}
-        for layer, energy in products.in_order(weights, lambda x: x.square().sum(1)):
-            view, weight = LayerView(layer), layer.layout(weights[layer])
+    def traits(self) -> Traits:
+        return Traits(fixed=True, together=True, reads_grad=False)
+
+    def setup(self, layers: Layers) -> None:
+        layers.require_data("inputs")
+
+    def for_dry_run(self) -> Method:
+        return Magnitude()
+
+    def update_all(self, layers: Layers) -> Iterable[tuple[LayerView, Any]]:
+        # By magnitude, since a layer's inputs depend on how the ones before it were pruned.
+        layers.allocate(self.scores)
+        for layer, energy, weight in layers.inputs(lambda x: x.square().sum(1)):
             norms = energy.sqrt().repeat_interleave(layer.shape[-2], dim=0)
             worth = weight.abs() * from_rows(norms, layer.shape, channels_last=True)
-            worth = scores.demoted(worth, alive(view))
+            worth = demoted(worth, layer.alive)
             by_row = isinstance(layer.pattern, Unstructured)
-            mask = _within_rows(worth, layer.pattern.sparsity) if by_row else view.choose(worth)
+            mask = _within_rows(worth, layer.pattern.sparsity) if by_row else layer.choose(worth)
             weight.masked_fill_(~mask, 0)
             yield layer, mask
 

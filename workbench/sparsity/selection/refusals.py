@@ -7,7 +7,6 @@ from torch import Tensor
 from workbench._errors import InputError, about, name_of, warn
 from workbench.patterns import NM, Pattern
 from workbench.patterns._adjustable import lacks_sparsity
-from workbench.sparsity.engine import placement
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.engine.timeline import Timeline
 from workbench.sparsity.methods import Method
@@ -21,7 +20,8 @@ _NOTICEABLE = 0.01  # between the sparsity asked for and that of the masks given
 def check_one_shot(method: Method, schedule: Schedule) -> None:
     """For a call with no optimizer."""
     own = method.default_schedule()
-    if method._needs_optimizer or (type(schedule) is type(own) and type(own) is not Constant):
+    trains = method.straight_through or method.traits().needs_optimizer
+    if trains or (type(schedule) is type(own) and type(own) is not Constant):
         raise InputError(
             f"method {method.name!r} works in optimizer.step(), so it needs the optimizer. "
             "To prune once, use method='magnitude'."
@@ -33,7 +33,7 @@ def check_pattern(method: Method, schedule: Schedule, pattern: Pattern, whose: s
         raise lacks_sparsity(pattern)
     if pattern.sparsity >= 1:
         raise InputError(f"sparsity=1 would leave {whose} no weight. Give less, as 0.9.")
-    if need := method._objection(pattern):
+    if need := method.objection(pattern):
         raise InputError(
             f"method {method.name!r} makes no sense with pattern '{pattern}'. It needs {need}."
         )
@@ -58,12 +58,12 @@ def check_timeline(
     if not steps and (timeline.start or timeline.end or timeline.curve):
         raise InputError("a schedule counts optimizer steps, so it needs the optimizer.")
     for layer in layers:
-        if layer.pruning_func is None or not method._prunes:
+        if layer.pruning_func is None or not method.traits().prunes:
             continue
         has = f"{layer.name} has the pruning_func {name_of(layer.pruning_func)}, which"
         if not isinstance(layer.target, NM) or timeline.gradual:
             raise InputError(f"{has} takes m and n, so it needs an N:M pattern and no ramp.")
-        if not method._takes_pruning_func:
+        if not method.traits().takes_pruning_func:
             raise InputError(
                 f"{has} would choose the mask in place of method {method.name!r}. Use a method "
                 "that prunes by magnitude, or exclude the layer."
@@ -81,12 +81,6 @@ def warn_of_surprises(
             shape = tuple(candidate.parameter.shape)
             warn(f"{candidate.name}, of shape {shape}, stays dense: {candidate.skipped}.")
     _warn_if_most_is_skipped(candidates, layers)
-    changed = filter(method._changes_backward, layers)
-    if exact := [layer.name for layer in changed if placement.without_backward_rule(layer)]:
-        warn(
-            f"method {method.name!r} changes the backward pass of Linear and Conv1d, 2d and 3d "
-            f"only. These keep the exact one: {', '.join(exact)}."
-        )
     masked = [x for x in layers if x.name in given and not isinstance(x.target, NM)]
     if masked and not (method.straight_through or layers[0].context.timeline.gradual):
         size = sum(layer.parameter.numel() for layer in masked)

@@ -56,7 +56,7 @@ class Statistics:
             x.name: self._figures(x, counts, reached.get(x)) for x, counts in all_counts.items()
         }
         statistics = _named("mask", _total(list(each.values())))
-        statistics["mask/flip_interval"] = float(max(x.flip_interval for x in self._layers))
+        statistics["mask/flip_interval"] = float(max(x.history.interval for x in self._layers))
         for name, figures in each.items():
             statistics |= _named(f"layer/{name}", figures)
         return statistics
@@ -69,8 +69,8 @@ class Statistics:
             totals.non_zeros,
             int(torch.count_nonzero(~counts.live_outputs)),
         )
-        first = totals.kept if layer.history is None else totals.first
-        shared = totals.kept if layer.history is None else totals.shared
+        first = totals.kept if layer.history.flags is None else totals.first
+        shared = totals.kept if layer.history.flags is None else totals.shared
         dense_flops = 2 * self._multiplications[layer]
         flops = dense_flops * totals.non_zeros / size
         soft = layer.written is not None
@@ -81,7 +81,7 @@ class Statistics:
             "first_overlap": (shared, first + totals.kept - shared),
             "ever_active": (totals.ever, size),
             **(
-                layer.kept_when_pruned
+                layer.history.kept_when_pruned
                 or kept(layer.mask_counts(of_latent=True) if soft else counts)
             ),
             "theoretical_flops_share": (flops, dense_flops),
@@ -118,7 +118,7 @@ class Statistics:
 
 def _counts(layer: SparseParam) -> MaskCounts:
     """A ramp sets out from the full mask. Any other dense layer has the mask that it would get."""
-    if layer.begun or not layer.context.timeline.gradual:
+    if layer.history.begun or not layer.context.timeline.gradual:
         return layer.mask_counts(_group_width(layer))
     full = layer.stack(torch.ones_like(layer.mask))
     masks = [full, full, full.view(torch.uint8)]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from workbench._errors import require_choice, require_int, require_number, require_type
-from workbench.sparsity.engine.timeline import check_duration, to_steps
+from workbench.sparsity.engine.timeline import require_duration, to_steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class TrainerSettings:
             require_int("threads", self.threads, most=1024)
         for key, value in vars(self).items():
             if key.endswith("_every") and value is not None:
-                check_duration(key, value)
+                require_duration(key, value)
         for key in ("activation_checkpointing", "eval_before", "compare_dense", "progress"):
             require_type(key, getattr(self, key), bool, "true or false")
 
