@@ -46,9 +46,21 @@ def export_model(
 ) -> ExportReport:
     """Writes a packed file, a stock `state_dict` and, for a Hugging Face model, its folder.
 
-    Each is read back, and must give the model's own output on `example_inputs`: the model's
-    argument, or a tuple or a dict of them. If one does not, nothing is exported. An earlier export
-    in `folder` is refused, unless `overwrite`. The model is left as it is.
+    Each is read back, and must give the model's own output. If one does not, nothing is exported.
+
+    Args:
+        model: The model, which is left as it is.
+        folder: Where to write.
+        example_inputs: The model's argument, or a tuple or a dict of its arguments.
+        overwrite: Replace an earlier export in `folder`, which is otherwise refused.
+
+    Returns:
+        A report that prints as a table. It has `written` and `skipped`, by file, and `dense_size`.
+
+    Example:
+        >>> model = wb.sparsify(nn.Linear(64, 64)).finalize()
+        >>> list(wb.export_model(model, "exported", torch.randn(2, 64)).written)
+        ['packed.safetensors', 'state_dict.pt']
     """
     require_type("folder", folder, str | os.PathLike, "the path of a folder")
     out = Path(folder).expanduser()

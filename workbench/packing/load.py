@@ -23,13 +23,19 @@ _KEYS_SHOWN = 5
 
 
 def load_packed(path: str | os.PathLike[str], model: Model, backend: str | None = None) -> Model:
-    """Loads a file from `wb.save_packed` into `model`, bit for bit, and returns the model.
+    """Loads a file from `wb.save_packed` into a model, bit for bit, and returns the model.
 
-    If the saved model had been shrunk, this one is resized to match. The file is not trusted: if it
-    is damaged or is another model's, the InputError says why, and the model is as it was.
+    Args:
+        path: The file. It is not trusted: if it is damaged or is another model's, an `InputError`
+            says why, and the model stays as it was.
+        model: Built as the saved one was. If that one was then shrunk, this one is resized.
+        backend: If given, the model is frozen for inference, and its sparse layers run on this
+            back end, each packed once.
 
-    With a `backend`, the model is frozen for inference, and its sparse layers run there, each
-    packed once.
+    Example:
+        >>> wb.save_packed(wb.sparsify(nn.Linear(64, 64)).finalize(), "model.safetensors")
+        >>> wb.check_mask(wb.load_packed("model.safetensors", nn.Linear(64, 64)).weight, "2:4")
+        True
     """
     require_type("path", path, str | os.PathLike, "the path of a file")
     state = checked_state(model)

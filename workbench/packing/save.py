@@ -25,9 +25,14 @@ def save_packed(
 ) -> None:
     """Writes the model's `state_dict` without its zeros, as one safetensors file.
 
-    The zeros are read from the weights, so it does not matter what pruned them. A model with no
-    sparse weight that was never shrunk is refused, unless `allow_dense`. A file at `path` is
-    replaced, atomically. On a sharded model, every rank must call this.
+    Args:
+        model: Its zeros are read from the weights, so it does not matter what pruned them. If it is
+            sharded, every rank must make this call.
+        path: The file to write. One that exists is replaced, atomically.
+        allow_dense: Also accept a model that has no sparse weight and was never shrunk.
+
+    Example:
+        >>> wb.save_packed(wb.sparsify(nn.Linear(64, 64)).finalize(), "model.safetensors")
     """
     require_type("path", path, str | os.PathLike, "the path of a file")
     state = effective_state(model)

@@ -47,12 +47,26 @@ def check(
     seed: int = 0,
     **options: Any,
 ) -> Results:
-    """Prunes copies of `module`, and checks each back end against stock torch on the CPU.
+    """Prunes copies of a module, and checks each back end against stock torch on the CPU.
 
-    `inputs` is the module's argument, or a tuple or a dict of them. By default every back end and
-    device that can run here is tried, in the module's own dtype. `options` are those of
-    `wb.sparsify` that choose the masks or the slices; with none, a module that is sparse already
-    keeps its own. Raises ParityError at the first mismatch. See docs/parity.md.
+    The first mismatch raises a `ParityError`. See docs/parity.md.
+
+    Args:
+        module: The module, which is left as it is.
+        inputs: Its argument, or a tuple or a dict of its arguments.
+        backend, device: The one to check. By default, all that can run here.
+        dtype: By default, the module's own.
+        steps: The number of SGD steps after which the check is repeated.
+        rtol, atol: The tolerances. By default, `rtol` is the error that rounding explains.
+        seed: For the random numbers that both sides draw.
+        **options: Those of `wb.sparsify` that choose the masks or the slices. With none, a module
+            that is sparse already keeps its masks.
+
+    Example:
+        >>> from workbench import parity
+        >>> results = parity.check(nn.Linear(8, 4), torch.randn(2, 8), backend="cpu")
+        >>> [str(target) for target in results]
+        ['cpu on cpu, float32']
     """
     require_type("module", module, nn.Module, "a torch.nn.Module")
     require_int("steps", steps, least=0)

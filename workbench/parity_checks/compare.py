@@ -13,7 +13,13 @@ Named = dict[str, Tensor | None]
 
 
 class ParityError(WorkbenchError, AssertionError):
-    """A back end and stock torch disagree."""
+    """A back end and stock torch disagree. The message names the tensor and its worst element.
+
+    Example:
+        >>> from workbench import parity
+        >>> issubclass(parity.ParityError, AssertionError)  # so it fails a test as `assert` would
+        True
+    """
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,7 @@ from workbench.nn.slicing.request import Budget, Slicing, make_slicing
 
 
 class RunTimeSparse(nn.Linear):
-    """`algorithm` ranks the entries of each 4x4 tile: "largest_abs_values_greedy" by magnitude (the
-    default), or "largest_values_greedy" by signed value, as torchao does.
-
-    `mode`, `factor` and `keep_precision` are those of `serialized_matmul`, and `memory_budget`
-    bounds the scratch space.
-    """
+    """The base of the two layers below, which describe its arguments."""
 
     _stock_class = nn.Linear
     algorithm: str
@@ -61,9 +56,12 @@ class RunTimeSparse(nn.Linear):
         backend: str = "auto",
         **slices: Any,
     ) -> Self:
-        """A new layer that shares `linear`'s Parameters. `linear` is left as it is.
+        """Makes a new layer that shares `linear`'s Parameters, and leaves `linear` as it is.
 
-        `slices` are the constructor's last four options.
+        Args:
+            linear: A stock `nn.Linear`.
+            algorithm, backend: As in the constructor.
+            **slices: The constructor's `mode`, `factor`, `keep_precision` and `memory_budget`.
         """
         if reason := reclass.objection(linear, None):
             raise InputError(f"cannot make a {cls.__name__} of this layer: {reason}.")
@@ -73,9 +71,10 @@ class RunTimeSparse(nn.Linear):
         return layer
 
     def to_dense(self, semi_sparse_linear: "RunTimeSparse | None" = None) -> nn.Linear:
-        """A stock layer that shares the Parameters, and so has the dense, unpruned weight.
+        """Makes a stock layer that shares the Parameters, and so has the dense, unpruned weight.
 
-        `layer.to_dense()`, `SemiSparseLinear.to_dense(layer)` and `layer.to_dense(layer)` agree.
+        Args:
+            semi_sparse_linear: A layer to convert in place of this one, as torchao passes it.
         """
         layer = _twin(self if semi_sparse_linear is None else semi_sparse_linear)
         revert(layer)
@@ -96,15 +95,43 @@ class RunTimeSparse(nn.Linear):
 
 
 class SemiSparseLinear(RunTimeSparse):
-    """Keeps a dense weight, computes with its 2:4t part, and gives it a dense gradient."""
+    """A `Linear` that prunes its weight to transposable 2:4 on every call.
+
+    The weight itself stays dense, and gets a dense gradient. `SemiSparseLinear.from_dense(linear)`
+    and `layer.to_dense()` convert from and to a stock layer that shares the Parameters.
+
+    Args:
+        in_features, out_features, bias, device, dtype: As in `nn.Linear`.
+        algorithm: How the entries of each 4x4 tile are ranked: "largest_abs_values_greedy" (the
+            default) by magnitude, or "largest_values_greedy" by signed value, as in torchao.
+        backend: Where the products run. "auto" takes the fastest.
+        mode, factor, keep_precision: Compute in slices, as `serialized_matmul` does.
+        memory_budget: The most scratch space to use: bytes ("8 MB"), or a share of what is free.
+
+    Example:
+        >>> layer = wb.nn.SemiSparseLinear(8, 4, bias=False)
+        >>> wb.check_mask(layer(torch.eye(8)), "2:4t"), wb.check_mask(layer.weight, "2:4t")
+        (True, False)
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return sparse_linear(input, self.weight, self.bias, self._config())
 
 
 class SemiSparseActivationLinear(RunTimeSparse):
-    """Computes with the 2:4t part of its input, seen as (tokens, in_features), and gives the input
-    a dense gradient. A tile spans four tokens, so a token's output depends on its neighbours."""
+    """A `Linear` that prunes its input to transposable 2:4 on every call.
+
+    The input is seen as (tokens, in_features), and gets a dense gradient. A tile spans four tokens,
+    so a token's output depends on its neighbours. `from_dense` and `to_dense` work here too.
+
+    Args:
+        in_features, out_features, bias, device, dtype: As in `nn.Linear`.
+        algorithm, backend, mode, factor, keep_precision, memory_budget: As in `SemiSparseLinear`.
+
+    Example:
+        >>> wb.nn.SemiSparseActivationLinear(8, 4)(torch.randn(16, 8)).shape
+        torch.Size([16, 4])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return sparse_activation_linear(input, self.weight, self.bias, self._config())

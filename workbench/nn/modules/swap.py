@@ -21,11 +21,22 @@ def swap_linear_with_semi_sparse_linear(
     backend: str = "auto",
     **slices: Any,
 ) -> Model:
-    """Gives each named Linear the class that `config` maps it to, and returns the model.
+    """Turns the named Linears into run-time 2:4 layers, in place, and returns the model.
 
-    The name of the model itself is "". Modules, Parameters and hooks stay the same objects, so an
-    existing optimizer goes on working. If any entry is refused, nothing is changed.
-    `slices` are `mode`, `factor`, `keep_precision` and `memory_budget`, as the classes take them.
+    Modules, Parameters and hooks stay the same objects, so an existing optimizer goes on working.
+    If any entry is refused, nothing is changed.
+
+    Args:
+        model: The model to change. Its own name is "".
+        config: For each module's name, `SemiSparseLinear` or `SemiSparseActivationLinear`.
+        algorithm, backend: As in `SemiSparseLinear`.
+        **slices: Its `mode`, `factor`, `keep_precision` and `memory_budget`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+        >>> _ = wb.nn.swap_linear_with_semi_sparse_linear(model, {"0": wb.nn.SemiSparseLinear})
+        >>> [type(layer).__name__ for layer in model]
+        ['SemiSparseLinear', 'Linear']
     """
     slicing = make_slicing(**slices)
     require_type("config", config, Mapping, "a mapping from module name to class")
@@ -53,7 +64,15 @@ def swap_linear_with_semi_sparse_linear(
 
 
 def swap_semi_sparse_linear_with_linear(model: Model) -> Model:
-    """Makes every run-time 2:4 layer a stock one with its dense weight, and returns the model."""
+    """Turns every run-time 2:4 layer back into a stock one, in place, and returns the model.
+
+    Args:
+        model: The model to change. Its weights stay dense, and are no longer pruned.
+
+    Example:
+        >>> wb.nn.swap_semi_sparse_linear_with_linear(wb.nn.SemiSparseLinear(8, 4))
+        Linear(in_features=8, out_features=4, bias=True)
+    """
     for module in model.modules():
         if isinstance(module, RunTimeSparse):
             revert(module)

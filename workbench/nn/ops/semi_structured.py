@@ -21,11 +21,21 @@ _MATRIX_PRODUCTS = (torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__m
 def semi_structured_sparsify(
     x: Tensor, algo: str | None = None, backend: str = "auto", *, algorithm: str | None = None
 ) -> Tensor:
-    """`x`, seen as (tokens, features), pruned to 2:4t, with a straight-through gradient.
+    """Prunes a tensor to transposable 2:4, with a straight-through gradient.
 
-    The result holds the zeros, so any operation works on it. As either operand of `F.linear`, and
-    as the left one of `@`, `matmul` or `mm` with a matrix, it is the 2:4 operand of `backend`'s
-    kernel. `algo` is torchao's name for `algorithm`.
+    Args:
+        x: A floating-point tensor, seen as (tokens, features).
+        algorithm, algo: As in `SemiSparseLinear`. Give one of the two; `algo` is torchao's name.
+        backend: Where the result's matrix products run.
+
+    Returns:
+        A tensor that holds the zeros, so any operation works on it. It takes the sparse kernel as
+        either operand of `F.linear`, and as the left one of `@`, `matmul` or `mm` with a matrix.
+
+    Example:
+        >>> sparse = wb.nn.semi_structured_sparsify(torch.randn(4, 8))
+        >>> wb.check_mask(sparse @ torch.eye(8), "2:4t")
+        True
     """
     if not isinstance(x, Tensor) or x.ndim == 0 or not x.is_floating_point():
         raise InputError(f"expected a floating-point tensor with a dimension or more, not {x!r}.")

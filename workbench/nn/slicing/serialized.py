@@ -21,11 +21,18 @@ _BACKWARD_MODES = {
 def serialized_matmul(
     lhs: Tensor, rhs: Tensor, mode: str, factor: int, keep_precision: bool = False
 ) -> Tensor:
-    """`lhs @ rhs`, computed in `factor` slices of nearly equal size.
+    """Computes `lhs @ rhs` in slices of nearly equal size, in the backward pass too.
 
-    `mode` says what is sliced: "input_channels" the rows of lhs, "reducing_dim" the shared
-    dimension, "output_channels" the columns of rhs, and "disabled" nothing. With `keep_precision`,
-    the partial sums of 16-bit inputs stay in fp32, and only the result is rounded.
+    Args:
+        lhs, rhs: As in `torch.matmul`.
+        mode: What is sliced: "input_channels" the rows of `lhs`, "reducing_dim" the shared
+            dimension, "output_channels" the columns of `rhs`, and "disabled" nothing.
+        factor: The number of slices.
+        keep_precision: Keep the partial sums of 16-bit inputs in fp32, and round only the result.
+
+    Example:
+        >>> wb.nn.serialized_matmul(torch.ones(1, 6), torch.ones(6, 2), "reducing_dim", 3)
+        tensor([[6., 6.]])
     """
     check_mode(mode, factor, keep_precision)
     if mode == DISABLED or not _is_well_formed(lhs, rhs):  # so that the error is torch's own
