@@ -50,7 +50,7 @@ def build(
             f"gives. Choose a {group} that suits the data, or set +{group}.{lacking[0]}=..."
         )
     with about(group):
-        try:
+        try:  # not `instantiate`, which resolves `${...}` again, and makes a dataclass a dict
             return target(**options)
         except InputError:
             raise

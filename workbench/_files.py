@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from workbench._errors import InputError
+
 
 @contextlib.contextmanager
 def open_atomically(path: Path) -> Iterator[BinaryIO]:
@@ -19,6 +21,13 @@ def open_atomically(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def other_format(what: object, found: object, known: int) -> InputError:
+    return InputError(
+        f"{what} has format {found}, and this version reads format {known}. "
+        "Upgrade sparse-workbench."
+    )
 
 
 def crc32(path: Path) -> int:

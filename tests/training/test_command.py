@@ -1,3 +1,4 @@
+import logging
 import signal
 import sys
 import time
@@ -48,3 +49,11 @@ def test_printing_a_config_refuses_a_bad_one_as_a_run_does():
     said = python("-m", "workbench.run", "+exp=smok", "--cfg", "job", status=2)
     assert "Did you mean 'smoke'" in said.stderr and "Traceback" not in said.stderr
     assert "name: smoke" in python("-m", "workbench.run", "+exp=smoke", "--cfg", "job").stdout
+
+
+def test_the_logger_silences_a_run(capsys, caplog):
+    wb.train(*TINY)
+    assert "throughput" in capsys.readouterr().out
+    with caplog.at_level(logging.WARNING, "workbench"):
+        wb.train(*TINY)
+    assert capsys.readouterr().out == ""

@@ -1,6 +1,8 @@
 """Runs that died early, and files that are not as they were written."""
 
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -33,6 +35,22 @@ def test_a_run_that_died_before_its_config_starts_afresh():
     Path("other/metrics.jsonl").write_text("mine")
     with pytest.raises(wb.InputError, match="never overwrites"):
         train(out="other")
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_costs_a_warning(code, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with pytest.warns(wb.WorkbenchWarning, match="nothing keeps a second process out"):
+        assert train(out="run").status == "finished"
+
+
+def test_a_lock_that_cannot_be_made_is_named():
+    Path("run/.lock").mkdir(parents=True)
+    with pytest.raises(wb.InputError, match="cannot write to the run"), locked(Path("run")):
+        pass
 
 
 @pytest.mark.parametrize("has_checksum", [True, False])

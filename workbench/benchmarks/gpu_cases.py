@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench import backends
+from workbench._internals.torch import cusparselt_compress, cusparselt_product
 from workbench.backends import rules
 from workbench.backends.cuda.cutlass import CutlassBackend
 from workbench.benchmarks.case import Case, Shape, Sizes, Unmeasured, compare, repeated, shape_name
@@ -80,8 +81,8 @@ def _product(gpu: Gpu, name: str, shape: Shape, tokens: int) -> Case:
         packed = backend.kernels.pack(weight, cuda.NON_ZEROS, _DTYPE)
         ours = functools.partial(backend.product, x, packed, weight, bias)
     else:
-        packed = torch._cslt_compress(weight)
-        ours = functools.partial(torch._cslt_sparse_mm, packed, x.T, bias, transpose_result=True)
+        packed = cusparselt_compress(weight)
+        ours = functools.partial(cusparselt_product, packed, x.T, bias, transpose_result=True)
     work = "product, packed beforehand"
     error = compare(work, [ours()], [dense()])
     graphs = [gpu.captured(repeated(own, _REPEATS)) for own in (dense, ours)]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from workbench._errors import InputError, require_int, require_type, warn
+from workbench._internals.torch import tree_leaves, tree_map
 from workbench.data._images import has_channels_last
 from workbench.data._order import shuffled
 from workbench.data._source import Batch, Source, Split

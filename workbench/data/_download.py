@@ -2,11 +2,10 @@
 
 import hashlib
 import http.client
-import sys
 import urllib.request
 from pathlib import Path
 
-from workbench._errors import InputError
+from workbench._errors import InputError, say
 from workbench._files import write_atomically
 
 
@@ -14,8 +13,8 @@ def download(url: str, md5: str, path: Path) -> None:
     """Does nothing if `path` already holds the file."""
     if path.is_file() and _md5(path.read_bytes()) == md5:
         return
-    print(f"workbench: downloading {url}", file=sys.stderr, flush=True)
-    try:
+    say(f"downloading {url}")
+    try:  # not torch.hub.download_url_to_file, which waits for ever on a server that stalls
         with urllib.request.urlopen(url, timeout=30) as response:
             content = response.read()
         if _md5(content) != md5:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench._errors import InputError, about, require_choice, require_int, require_type
+from workbench._files import other_format
 from workbench.training.config.yaml_files import choices, read_file
 
 FORMAT = 1
@@ -57,10 +58,7 @@ def read_design(path: Path) -> Design:
     with about(str(path)):
         _require_keys(given, ("format", "common", "arms", "seeds", "tune", "figure", "tiny"))
         if str(given.get("format", FORMAT)) != str(FORMAT):
-            raise InputError(
-                f"it has format {given['format']}, and this version reads format {FORMAT}. "
-                "Upgrade sparse-workbench."
-            )
+            raise other_format("it", given["format"], FORMAT)
         arms = _arms(given.get("arms"))
         panels = given.get("figure") or []
         require_type("figure", panels, list, "a list of panels")

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from workbench._errors import InputError, say
-from workbench._files import open_atomically
+from workbench._files import open_atomically, other_format
+from workbench._internals.torch import tree_map_only
 from workbench.tracking import sharded
 from workbench.tracking.snapshots import step_file, steps_in
 
@@ -69,10 +69,7 @@ def read(run: Path, step: int) -> Checkpoint:
         raise
     except Exception as error:  # damage can show as almost any
         raise Damaged(f"cannot read the checkpoint {file}: {error}.") from None
-    raise InputError(
-        f"{file} has format {found}, and this version reads format {FORMAT}. "
-        "Upgrade sparse-workbench."
-    )
+    raise other_format(file, found, FORMAT)
 
 
 def newest(run: Path) -> Checkpoint | None:

@@ -28,13 +28,18 @@ def read_rows(path: Path, salvage: bool = False) -> list[Row]:
     return list(filter(None, rows))
 
 
+def is_cut_short(rows: list[Row], last_step: int) -> bool:
+    """Of a finished run, whose last step is always logged."""
+    return not rows or rows[-1]["step"] < last_step
+
+
 def damage(run: Path, last_step: int) -> str | None:
     """Of the metrics of a finished run."""
     try:
         rows = read_rows(path := run / "metrics.jsonl")
     except InputError as error:
         return str(error).partition(". ")[0].rstrip(".")
-    return None if rows and rows[-1]["step"] >= last_step else f"{path} is cut short"
+    return f"{path} is cut short" if is_cut_short(rows, last_step) else None
 
 
 def sample_rows(path: Path) -> list[Row]:

@@ -10,6 +10,7 @@ import yaml
 from torch import Tensor, nn
 
 from workbench._errors import InputError, needing_extra, require_choice, require_type, warn
+from workbench._files import other_format
 from workbench._table import html_table
 from workbench._yaml import LOADER, require_bounded
 from workbench.tracking import artifacts, history
@@ -43,10 +44,7 @@ class Run:
         self.path = Path(path).expanduser().absolute()
         summary = self.summary
         if "format" in summary and (found := summary["format"]) != FORMAT:
-            raise InputError(
-                f"{self.path} has format {found}, and this version reads format {FORMAT}. "
-                "Upgrade sparse-workbench."
-            )
+            raise other_format(self.path, found, FORMAT)
         kinds = {"format": int, "status": str, "step": int, "metrics": dict, "layers": dict}
         for key, kind in kinds.items():
             if not isinstance(summary.get(key), kind):
@@ -77,8 +75,7 @@ class Run:
         """The rows of metrics.jsonl, less a last line that is still being written."""
         summary = self.summary
         rows = history.read_rows(self.path / "metrics.jsonl")
-        last = rows[-1]["step"] if rows else -1
-        if summary["status"] == "finished" and last < summary["step"]:
+        if summary["status"] == "finished" and history.is_cut_short(rows, summary["step"]):
             warn(f"the metrics of {self.path} are cut short: they end before its last step.")
         return rows
 

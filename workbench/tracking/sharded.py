@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_map_only, tree_map_with_path
 
 from workbench._files import crc32
+from workbench._internals.torch import keystr, tree_map_only, tree_map_with_path
 from workbench.sparsity.engine.shards import is_sharded
 
 _PREFIX = "shard:"

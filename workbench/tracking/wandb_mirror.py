@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench._errors import InputError, require_choice, require_type, warn
+from workbench._internals.wandb import has_key_for, is_from_dead_service
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.tracking import artifacts, history, wandb_media, wandb_parts
 from workbench.tracking.configs import names_in
@@ -202,14 +203,10 @@ class WandbMirror:
                 self._broken = True
                 self.status["error"] = _first_line(error)
                 warn(f"W&B failed ({_first_line(error)}). The run directory is not affected.")
-            _forget_dead_service(error)
-
-
-def _forget_dead_service(error: Exception) -> None:
-    """The client never restarts its helper process, so every later run here would fail too."""
-    if isinstance(error, ConnectionError) or type(error).__module__.startswith("wandb.sdk.mailbox"):
-        with contextlib.suppress(Exception):
-            sys.modules["wandb"].teardown()
+            # The client never restarts its helper process, so every later run would fail too.
+            with contextlib.suppress(Exception):
+                if is_from_dead_service(error):
+                    sys.modules["wandb"].teardown()
 
 
 def _accepted(otherwise: str, **setting: Any) -> bool:
@@ -228,17 +225,11 @@ def _accepted(otherwise: str, **setting: Any) -> bool:
 def logged_in() -> bool:
     """With no prompt and no network call, and whatever WANDB_MODE says."""
     import wandb
-    from wandb.sdk.lib import wbauth
 
-    # `wandb.login` asks the server who we are, and says no when offline or while a run is open.
-    host = wandb.setup().settings.base_url
     try:
-        found = wbauth.authenticate_session(
-            host=host, source="workbench", prompt=False, update_session=False
-        )
+        return has_key_for(wandb.setup().settings.base_url)
     except wandb.Error as error:
         raise InputError(f"the W&B key is not valid: {error} Run `wandb login`.") from None
-    return found is not None
 
 
 def _first_line(error: Exception) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +20,7 @@ from workbench._errors import (
     say,
     warn,
 )
+from workbench._log import notices, results
 from workbench.sparsity import methods
 from workbench.tracking import checkpoints, final_weights, history, trust
 from workbench.tracking.checkpoints import Checkpoint
@@ -127,7 +127,7 @@ def launch(
                     checkpoint.clear()  # as large as the model, several times over
                 trainer.fit(log, signals)
         if ranks.leads:
-            print(closing_table(Run(path), log.mirror.describe()), flush=True)
+            results.info(closing_table(Run(path), log.mirror.describe()))
         ranks.wait()
     return Run(path)
 
@@ -143,7 +143,7 @@ def _resumed(settings: Settings) -> Path | None:
 def _has_finished(settings: Settings, path: Path, ranks: Ranks) -> bool:
     done = ranks.from_leader(lambda: _is_done(settings, path))
     if done and ranks.leads:
-        print(f"{path} has finished. To train on, raise trainer.steps.", flush=True)
+        results.info(f"{path} has finished. To train on, raise trainer.steps.")
     return done
 
 
@@ -172,7 +172,7 @@ def _explained(path: Path, command: str, ranks: Ranks, signals: Signals) -> Iter
             ranks.wait()  # torchrun ends all of the ranks as soon as one has left
         if ranks.leads:
             step = max(checkpoints.steps(path), default=0)
-            print(f"To resume from step {step}:\n{command}", file=sys.stderr, flush=True)
+            notices.warning(f"To resume from step {step}:\n{command}")
         raise
     except OSError as error:
         if error.errno not in _NO_ROOM:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench._errors import InputError, name_of, require_choice, require_number
+from workbench._internals.torch import tree_leaves, tree_map_only
 from workbench.data._source import Batch, Source
 
 _LARGEST_EXPONENT = 700  # beyond this a float overflows

@@ -8,23 +8,17 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
 from workbench._errors import InputError
 from workbench.tracking.directory import fresh_paths
 from workbench.tracking.lock import locked
 from workbench.tracking.run import Run
+from workbench.training.config.yaml_values import quoted
 
 # A kernel ignores SIGINT while it is idle, and its child would inherit that.
 _START = (
     "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
     "runpy.run_module('workbench.run', run_name='__main__', alter_sys=True)"
 )
-
-
-def path_override(key: str, path: str | Path) -> str:
-    text = str(path).replace("${", r"\${")  # or it would be an interpolation
-    return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
 
 
 def stopped_at(path: Path) -> float | None:
@@ -45,15 +39,9 @@ class BackgroundRun:
         free = next(path for path in fresh_paths(name) if not path.exists())
         self.path = Path(out or free).expanduser().absolute()
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        words = [*words, f"out={quoted(out or free)}", "trainer.progress=false"]
         self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-c",
-                _START,
-                *words,
-                path_override("out", out or free),
-                "trainer.progress=false",
-            ],
+            [sys.executable, "-c", _START, *words],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=self._output,

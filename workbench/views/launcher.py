@@ -22,10 +22,11 @@ from workbench.tracking.run import Run
 from workbench.tracking.table import find_runs
 from workbench.training.config.compose import compose_job, parse_request
 from workbench.training.config.settings import Settings
+from workbench.training.config.yaml_values import quoted
 from workbench.training.launch import resolve
 from workbench.training.sweep.expansion import expand
 from workbench.training.sweep.multirun import key_of
-from workbench.views.background_run import BackgroundRun, path_override, stopped_at
+from workbench.views.background_run import BackgroundRun, stopped_at
 from workbench.views.charts import Chart
 from workbench.views.explorer import Explorer
 from workbench.views.grid import Grid
@@ -97,7 +98,7 @@ class Launcher(View):
         with self._changing():
             if self.stopped.value is None:
                 raise InputError("there is no stopped run to resume.")
-            self._launch([path_override("resume", self.stopped.value)])
+            self._launch([f"resume={quoted(self.stopped.value)}"])
 
     def _launch(self, words: list[str]) -> None:
         if self._job is not None:
@@ -167,15 +168,10 @@ class Launcher(View):
     def _choice(self, exp: str, group: str) -> str | None:
         """The file of this group that the experiment uses."""
         target = self._compose(f"+exp={exp}")[group].get("_target_")
-        files = self._files(group).items()
-        return next(
-            (
-                n
-                for n, p in files
-                if (yaml.safe_load(p.read_bytes()) or {}).get("_target_") == target
-            ),
-            None,
-        )
+        for name, path in self._files(group).items():
+            if (yaml.safe_load(path.read_bytes()) or {}).get("_target_") == target:
+                return name
+        return None
 
     def _adopt_experiment(self) -> None:
         self._start.disabled = True

@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_dir
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.global_hydra import GlobalHydra
+from hydra import compose
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from workbench import _paths
 from workbench._errors import InputError, unknown
+from workbench._internals.hydra import searching
 from workbench.training.config.yaml_files import choices, group_folder, read_as_saved
 from workbench.training.config.yaml_values import as_typed, literal, plain
 
@@ -99,22 +98,8 @@ def make_importable(folders: Sequence[Path]) -> None:
 
 @contextlib.contextmanager
 def own_hydra(request: Request) -> Iterator[None]:
-    """Works inside a user's own Hydra application too, and leaves it as it was."""
-    theirs = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with (
-            read_as_saved(request.folders),
-            initialize_config_dir(str(request.primary), "workbench", version_base="1.3"),
-        ):
-            loader: Any = GlobalHydra.instance().config_loader()
-            path = loader.get_search_path()
-            for folder in request.folders[1:]:
-                path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
-            loader.repository.initialize_sources(path)
-            yield
-    finally:
-        GlobalHydra.instance().hydra = theirs
+    with read_as_saved(request.folders), searching(request.folders):
+        yield
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from workbench._errors import InputError, about
+from workbench._internals.hydra import parse_overrides
 from workbench.sparsity.schedules import AUTO_SHARE
 from workbench.tracking import trust
 from workbench.tracking.run import Run, read_config
@@ -32,7 +32,7 @@ _ABSENT = "not set"
 def resumed_config(request: Request, overrides: Sequence[str]) -> dict[str, Any] | None:
     """The stored config of the run that `overrides` resume, if they do, with the rest applied."""
     words = [word for word in overrides if _key(word) == "resume"]
-    if not words or (where := OverridesParser.create().parse_override(words[-1]).value()) is None:
+    if not words or (where := parse_overrides(words)[-1].value()) is None:
         return None
     path = Path(str(where)).expanduser().absolute()
     with about("resume"):

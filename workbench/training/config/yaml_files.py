@@ -1,4 +1,7 @@
-"""Finds and reads config files as people save them: in UTF-16, as `.yml`, in any letter case."""
+"""Finds and reads config files as people save them: in UTF-16, as `.yml`, in any letter case.
+
+Hydra's own reader takes only UTF-8, and only `.yaml` under its exact name.
+"""
 
 import contextlib
 import io
@@ -7,15 +10,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.object_type import ObjectType
-from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from workbench._errors import InputError, warn
+from workbench._internals.hydra import FileConfigSource, ObjectType, header_of, reading_files_with
 from workbench._yaml import LOADER, require_bounded
 from workbench.training.config.yaml_values import keep_as_typed
 
@@ -111,7 +111,7 @@ class _Source(FileConfigSource):
         for hidden in elsewhere:
             warn(f"{hidden} is not read, because {path} has the same name. Rename it.")
         text = _text(path)
-        header = self._get_header_dict(text)
+        header = header_of(text)
         group = config_path.rpartition("/")[0].lower()
         root = "" if group in ("", "exp") or header["package"] == "_global_" else f"{group}."
         return ConfigResult(self.provider, self.full_path(), _parsed(text, path, root), header)
@@ -132,11 +132,9 @@ class _Source(FileConfigSource):
 @contextlib.contextmanager
 def read_as_saved(folders: Sequence[Path]) -> Iterator[None]:
     """Has Hydra read its folders by this module's rules, and puts its own reader back after."""
-    Plugins.instance()  # registers Hydra's reader, and would object to ours
-    readers = SourcesRegistry.instance().types
-    before = readers["file"], _Source.folders
-    readers["file"], _Source.folders = _Source, folders
+    before, _Source.folders = _Source.folders, folders
     try:
-        yield
+        with reading_files_with(_Source):
+            yield
     finally:
-        readers["file"], _Source.folders = before
+        _Source.folders = before

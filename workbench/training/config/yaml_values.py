@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import Container, DictConfig, OmegaConf
+
+from workbench._internals.hydra import in_quotes
 
 _TEXT_KEYS = (
     *("name", "out", "resume", "init_from", "data.root", "task.teacher"),
@@ -19,9 +21,9 @@ _PERCENTAGE = re.compile(r"(\d+\.?\d*|\.\d+)\s*%")
 _NOT_TEXT = re.compile(r"[+-]?([\d_.]+(e[+-]?\d+)?|inf|nan|true|false)", re.IGNORECASE)
 
 
-def quoted(text: str) -> str:
+def quoted(text: str | Path) -> str:
     """As the value of an override."""
-    return QuotedString(literal(text), Quote.single).with_quotes()
+    return in_quotes(literal(str(text)))
 
 
 def literal(value: Any) -> Any:

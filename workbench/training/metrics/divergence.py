@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from workbench._errors import TrainingError
+from workbench._internals.torch import tree_leaves
 from workbench.sparsity.engine import shards
 from workbench.training.tasks import predict
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from workbench._errors import InputError, require_choice, unknown
+from workbench._internals.torch import tree_flatten, tree_unflatten
 from workbench._timing import interleave
 from workbench.backends.dense import bf16_is_faster
 from workbench.data._source import Batch

@@ -5,13 +5,16 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.errors import HydraException
 
 from workbench._errors import InputError
+from workbench._internals.hydra import (
+    IntervalSweep,
+    Override,
+    RangeSweep,
+    combinations,
+    parse_overrides,
+)
 from workbench.training.config.compose import Request, own_hydra, reworded
 
 MOST_JOBS = 10_000
@@ -23,10 +26,9 @@ def expand(request: Request) -> list[list[str]]:
     if not request.multirun:
         return [request.overrides]
     with reworded(request, request.overrides), own_hydra(request):
-        parser = OverridesParser.create(GlobalHydra.instance().config_loader())  # for glob(*)
-        parsed = parser.parse_overrides(request.overrides)
+        parsed = parse_overrides(request.overrides, with_groups=True)
         require_few(parsed)
-        jobs = BasicSweeper.split_arguments(parsed, None)[0]
+        jobs = combinations(parsed)
     if not jobs:
         raise InputError(f"there are no jobs: one of {' '.join(request.overrides)} has no values.")
     # Hydra writes each value out anew, and so makes 1.1 of a name that was typed as 1.10.
@@ -93,7 +95,7 @@ def _check(request: Request) -> None:
 
 def parse_override(word: str) -> Override:
     try:
-        return OverridesParser.create().parse_overrides([word])[0]
+        return parse_overrides([word])[0]
     except HydraException:
         key, equals, value = word.partition("=")
         advice = f"""Quote an unusual value: "{key}='{value}'".""" if equals else "Write key=value."

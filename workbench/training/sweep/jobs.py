@@ -17,10 +17,11 @@ from typing import Any
 import yaml
 
 from workbench._errors import InputError
+from workbench._files import other_format
 from workbench.tracking.directory import DEFAULT_PARENT, fresh_paths, require_free
 from workbench.tracking.run import Run, read_config
 from workbench.training.config.resuming import continued
-from workbench.training.config.settings import Settings
+from workbench.training.config.settings import Settings, read_settings
 from workbench.training.config.user_objects import NONE_GIVEN
 
 FORMAT = 1
@@ -38,6 +39,16 @@ class SweepJob:
 
     def __str__(self) -> str:
         return job_label(self.number, self.settings)
+
+    def to_text(self) -> str:
+        """A job travels whole, so editing a config file cannot change one that is queued."""
+        plain = {**vars(self), "config": self.config.as_dict(), "path": str(self.path)}
+        return yaml.safe_dump(plain, sort_keys=False)
+
+    @classmethod
+    def from_text(cls, text: str) -> "SweepJob":
+        own = yaml.safe_load(text)
+        return cls(**own | {"config": read_settings(own["config"]), "path": Path(own["path"])})
 
     @property
     def begun(self) -> bool:
@@ -124,10 +135,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} is damaged ({error!r}). Delete it, and its job runs afresh."
         ) from None
-    raise InputError(
-        f"{path} has format {record['format']}, and this version reads format {FORMAT}. "
-        "Upgrade sparse-workbench."
-    )
+    raise other_format(path, record["format"], FORMAT)
 
 
 def place(

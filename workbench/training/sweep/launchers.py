@@ -1,9 +1,7 @@
 """Hands a sweep's jobs to Hydra's launchers, and makes up for what each of them leaves undone."""
 
 import contextlib
-import copy
 import os
-import pickle
 import shutil
 import signal
 import tempfile
@@ -13,13 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from hydra._internal.callbacks import Callbacks
-from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn
-from hydra.types import HydraContext
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig
 
-from workbench._errors import InputError, TrainingError, require_int, say, warn
+from workbench._errors import InputError, require_int, say, warn
+from workbench._internals.hydra import as_written, launch
+from workbench.training.config.yaml_values import literal
 from workbench.training.sweep.jobs import SweepJob
 from workbench.training.sweep.worker import Worker, run_job
 
@@ -57,8 +53,8 @@ class Launcher:
     def launch(self, jobs: Sequence[SweepJob], logs: Path) -> Errors:
         hydra = self._config.hydra
         hydra.job.chdir = False  # paths in a config start from where the command was typed
-        if hydra.sweep._get_node("dir")._value() == _HYDRAS_OWN_FOLDER:
-            hydra.sweep.dir = str(logs).replace("${", r"\${")
+        if as_written(hydra.sweep, "dir") == _HYDRAS_OWN_FOLDER:
+            hydra.sweep.dir = literal(str(logs))
         if self._kind == "BasicLauncher":
             return self._through_hydra(jobs, run_job)
         if self._kind == "JoblibLauncher":
@@ -72,11 +68,12 @@ class Launcher:
                 "To have it go on, add hydra.launcher.max_num_timeout=20."
             )
         say(f"submitting {len(jobs)} jobs, and waiting. Their logs are in {hydra.sweep.dir}")
-        submits = self._kind in ("LocalLauncher", "SlurmLauncher")
-        worker = Worker(
-            self._code_folders, threads, notice_after=self._notice() if submits else None
-        )
-        with _patient_submitit() if submits else contextlib.nullcontext():
+        if self._kind not in ("LocalLauncher", "SlurmLauncher"):
+            return self._through_hydra(jobs, Worker(self._code_folders, threads))
+        from workbench._internals.submitit import waiting_for_all  # which is an extra
+
+        worker = Worker(self._code_folders, threads, notice_after=self._notice())
+        with waiting_for_all():
             return self._through_hydra(jobs, worker)
 
     def _notice(self) -> float:
@@ -111,35 +108,17 @@ class Launcher:
     def _through_hydra(
         self, jobs: Sequence[SweepJob], work: Callable[[SweepJob], str | None]
     ) -> Errors:
-        callbacks, loader = Callbacks(self._config), _Composed()
-        launcher = Plugins.instance().instantiate_launcher(
-            HydraContext(loader, callbacks),  # type: ignore[arg-type]
-            lambda config: work(pickle.loads(bytes.fromhex(config.job))),
-            self._config,
-        )
-        results = launcher.launch([[pickle.dumps(job).hex()] for job in jobs], initial_job_idx=0)
+        texts = [job.to_text() for job in jobs]
+        results = launch(self._config, lambda text: work(SweepJob.from_text(text)), texts)
         return {job.number: _cause(own) for job, own in zip(jobs, results, strict=True)}
 
 
-def _cause(result: JobReturn | str) -> str | None:
+def _cause(result: Any) -> str | None:
     """Hydra raises here what a job raised outside its run, such as a failed import on its node."""
     try:
         return result if isinstance(result, str) else result.return_value
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-
-
-class _Composed:
-    """Stands in for Hydra's loader, which composes a job's config anew when the job starts.
-
-    A job travels whole, as its one override, so editing a file cannot change one that is queued.
-    """
-
-    def load_sweep_config(self, config: DictConfig, overrides: list[str]) -> DictConfig:
-        config = copy.deepcopy(config)
-        with open_dict(config):
-            (config.job,) = overrides
-        return config
 
 
 def _share_of_cores(at_once: int) -> int:
@@ -171,30 +150,3 @@ def _stopping_workers_first() -> Iterator[Path]:
             restore()
     for number in received:
         signal.raise_signal(number)
-
-
-@contextlib.contextmanager
-def _patient_submitit() -> Iterator[None]:
-    """Hydra's launcher stops waiting for the other jobs at the first one whose process has died."""
-    from submitit import Job as Submitted
-    from submitit.core.utils import FailedJobError, FailedSubmissionError, UncompletedJobError
-
-    results = Submitted.results
-
-    def patiently(job: Any) -> list[Any]:
-        try:
-            return results(job)
-        except FailedJobError as error:  # its message has the traceback between two rules
-            trace = str(error).rpartition("\n-----")[0] or str(error)
-            cause = trace.strip().splitlines()[-1]
-        except UncompletedJobError:
-            cause = "its process was killed, ran out of time or could not start"
-        return [f"{cause}: see {job.paths.stderr}"]
-
-    Submitted.results = patiently  # type: ignore[assignment, method-assign]
-    try:
-        yield
-    except (FailedJobError, FailedSubmissionError) as error:
-        raise TrainingError(f"the jobs could not be submitted: {error}") from None
-    finally:
-        Submitted.results = results  # type: ignore[method-assign]

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from hydra._internal.callbacks import Callbacks
-from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
-from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from workbench._errors import InputError, TrainingError, require_int, require_number, warn
+from workbench._internals.hydra import optuna_sweeper
 from workbench.tracking.run import Run
 from workbench.training.config.compose import Request
+from workbench.training.config.yaml_values import literal
 from workbench.training.sweep import multirun as sweep
 from workbench.training.sweep.expansion import MOST_JOBS, parse_override, require_few
 from workbench.training.sweep.jobs import SweepJob
@@ -36,7 +34,7 @@ def run_search(request: Request, config: DictConfig) -> None:
     trials = _Trials(request, config, [*fixed, f"~{goal}"], metric)
     try:
         with sweep.resumable():
-            _plug_in(config, trials).sweep(searched)
+            optuna_sweeper(config, trials).sweep(searched)
     except _TooManyFailures:
         warn(
             "the search ends at a failed job. To go on past such jobs, "
@@ -93,17 +91,6 @@ def _check(options: DictConfig, searched: Sequence[str]) -> None:
         raise InputError("for a grid, leave out hydra/sweeper=optuna: -m runs every combination.")
 
 
-def _plug_in(config: DictConfig, trials: "_Trials") -> Any:
-    """Hydra gives a sweeper the launcher of the config, and has no way to give it another."""
-    plug_in: Any = Plugins.instance().instantiate_sweeper(
-        hydra_context=HydraContext(None, Callbacks(config)),  # type: ignore[arg-type]
-        task_function=lambda config: None,
-        config=config,
-    )
-    plug_in.sweeper.launcher = trials
-    return plug_in
-
-
 class _TooManyFailures(TrainingError):
     pass
 
@@ -143,7 +130,7 @@ class _Trials:
                 self.causes[job.number] = f"its {self._metric} is {score}"
         folder = sweep.results_folder(self.jobs)  # for the plug-in's optimization_results.yaml
         folder.mkdir(parents=True, exist_ok=True)
-        self._config.hydra.sweep.dir = str(folder).replace("${", r"\${")
+        self._config.hydra.sweep.dir = literal(str(folder))
         return [_Result(self.scores.get(job.number)) for job in jobs]
 
     def _score(self, job: SweepJob) -> float:

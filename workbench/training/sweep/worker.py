@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,22 +51,15 @@ class Worker:
         make_importable(self.code_folders)
         torch.set_num_threads(self.threads or min(torch.get_num_threads(), _cores()))
         if self.notice_after is not None:
-            _time_out_only_after(self.notice_after)
+            from workbench._internals.submitit import time_out_only_after  # which is an extra
+
+            time_out_only_after(self.notice_after)
         if self.stop_file is None:
             return run_job(job)
         with contextlib.suppress(KeyboardInterrupt), _stopped_by(self.stop_file):
             if not self.stop_file.exists():
                 return run_job(job)
         return "it was interrupted"
-
-
-def _time_out_only_after(seconds: float) -> None:
-    """submitit takes any signal in the last fifth of a job's time, or in its last ten minutes, for
-    the time limit. A job that is pre-empted then would not be requeued."""
-    from submitit.core.job_environment import SignalHandler
-
-    due = time.monotonic() + seconds
-    SignalHandler.has_timed_out = lambda self: time.monotonic() >= due  # type: ignore[method-assign]
 
 
 def _cores() -> int:
