@@ -39,7 +39,7 @@ def graphs(site, monkeypatch):
 def mlp_on(site, compile, recipe, accumulate=1, precision="bf16"):
     torch.manual_seed(0)
     model = MLP(64, 4, hidden=[64, 64]).to(site.gpu.device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, fused=True)
     options = {"exclude": "head", "backend": site.backend, "total_steps": 2 * STEPS}
     sparsifier = wb.sparsify(model, optimizer, **recipe, **options)
     hardware, settings = GpuHardware(site.gpu, precision), clipped(accumulate, compile=compile)
@@ -53,12 +53,12 @@ def points(trainer, steps=STEPS):
 
 
 def steps_of(trainer, batches):
-    """Each step's loss and gradient, which are read only at the end, as the trainer's are."""
+    """Each step's loss, which is read only at the end, as the trainer's is, and its gradient."""
     losses, gradients = [], []
     for batch in batches:
         losses.append(trainer.train_step(batch)["loss"])
-        gradients.append([own.grad for own in trainer.model.parameters()])
-    return torch.stack(losses), [torch.cat([g.flatten() for g in own]) for own in gradients]
+        gradients.append(torch.cat([own.grad.flatten() for own in trainer.model.parameters()]))
+    return torch.stack(losses), gradients
 
 
 def assert_alike(ours, eager):
@@ -77,7 +77,7 @@ def test_graphs_train_as_eager_steps_do(site, graphs, recipe):
     expected, before = steps_of(eager, points(eager)), len(site.products)
     assert_alike(steps_of(ours, points(ours)), expected)
     assert ours.graphs.describe() == {"passes": 2 * STEPS, "replayed": 2 * STEPS - 3, "graphs": 2}
-    assert len(site.products) > before
+    assert len(site.products) > before and ours.graphed_update.replayed >= STEPS - 3
 
 
 def test_the_start_of_the_sparse_phase_is_recorded_anew(site, graphs):
@@ -104,7 +104,7 @@ def test_a_gpt_learns_in_graphs(site, graphs, compiler, recomputes):
         trainer = Trainer(model, optimizer, NextToken(), GpuHardware(site.gpu, "bf16"), settings)
         losses.append(steps_of(trainer, counting(trainer, STEPS))[0].tolist())
     assert losses[1] == pytest.approx(losses[0], rel=0.1) and losses[1][-1] < losses[1][0] / 2
-    assert trainer.graphs.replayed == STEPS - 3
+    assert trainer.graphs.replayed == STEPS - 3 and trainer.graphed_update.replayed == STEPS - 2
 
 
 @pytest.mark.gpu
@@ -124,8 +124,11 @@ def test_a_run_evaluates_between_replays_and_says_what_it_did(site, graphs, caps
     # The host's dense rival would only compile the same again.
     races = f"trainer.compare_dense={graphs is None}"
     run = wb.train(*options, races, "trainer.eval_every=1", f"trainer.compile={CUDA_GRAPHS}")
-    assert run.summary["cuda_graphs"] == {"passes": 6, "replayed": 3, "graphs": 2}
-    assert "replayed in 3 of 6 passes" in capsys.readouterr().out
+    assert run.summary["cuda_graphs"] == {
+        **{"passes": 6, "replayed": 3, "graphs": 2},
+        **{"updates": 6, "updates_replayed": 4, "updates_eager_because": None},
+    }
+    assert "replayed in 3 of 6 passes; the update in 4 of 6 steps" in capsys.readouterr().out
     eager = wb.train(*options, "trainer.eval_every=1")
     assert "cuda_graphs" not in eager.summary
     for name in ("train/loss", "eval/loss"):

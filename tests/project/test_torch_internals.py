@@ -17,7 +17,7 @@ LATE = [
     "torch._cslt_sparse_mm",
     "torch._dynamo.mark_static_address",
     "torch._dynamo.reset_code",
-    "torch._foreach_mul",
+    "torch._foreach_copy_",
     "torch._inductor.cudagraph_trees.CUDAGraphNode._path_from_root",
     "torch._inductor.cudagraph_trees.CUDAGraphTreeManager.in_new_torch_compile_invocation",
     "torch._inductor.cudagraph_trees.ExecutionState.EXECUTION",
@@ -41,6 +41,12 @@ MEMBERS = [
     *("_apply", "_buffers", "_forward_pre_hooks", "_modules", "_parameters"),
     *("_conv_forward", "_output_padding", "_reversed_padding_repeated_twice"),
 ]
+OF_OPTIMIZERS = ["_optimizer_step_post_hooks", "_optimizer_step_pre_hooks"]
+
+
+@pytest.mark.parametrize("name", OF_OPTIMIZERS)
+def test_an_optimizer_still_has(name):
+    assert hasattr(torch.optim.SGD(nn.Linear(1, 1).parameters()), name)
 
 
 @pytest.mark.parametrize("name", LATE + ONEDNN * torch.backends.mkldnn.is_available())
@@ -56,7 +62,7 @@ def test_a_module_still_has(name):
 def test_these_lists_are_complete():
     nodes = ast.walk(ast.parse(inspect.getsource(internals)))
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    listed = {part for name in LATE + ONEDNN + MEMBERS for part in name.split(".")}
+    listed = {part for name in LATE + ONEDNN + MEMBERS + OF_OPTIMIZERS for part in name.split(".")}
     assert not {name for name in used - listed if name[0] == "_" and name[1] != "_"}
 
 

@@ -68,9 +68,9 @@ def local_shard(tensor: Any) -> Tensor:
     return tensor._local_tensor
 
 
-def clone_all(tensors: list[Tensor]) -> list[Tensor]:
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In one launch."""
-    return list(torch._foreach_mul(tensors, 1))
+    torch._foreach_copy_(targets, sources)
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
@@ -129,6 +129,11 @@ def overload_name(operator: Any) -> str:
 
 # The function that torch wraps around every `step`, and which calls the hooks.
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [hook for table in tables for hook in table.values()]
 
 
 def steps_under_way(optimizer: torch.optim.Optimizer) -> int:

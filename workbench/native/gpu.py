@@ -122,6 +122,15 @@ class Gpu:
         """How many graphs torch.compile has replayed since `cudagraph_mark_step_begin`."""
         return graphs_replayed(self.index)  # it falls back to plain launches without an error
 
+    def recorded(self, work: Work, stream: torch.cuda.Stream | None = None) -> Work:
+        """Runs `work`'s Python but none of its kernels, and returns what launches those."""
+        graph, stream = torch.cuda.CUDAGraph(), stream or torch.cuda.Stream(self.index)
+        # Other threads, such as one that pins batches, may go on using the GPU.
+        capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with self.selected(), capture:
+            work()
+        return graph.replay
+
     def captured(self, work: Work) -> Work:
         """`work` as a CUDA graph, which replays with no Python in between."""
         with self.selected():
@@ -131,8 +140,6 @@ class Gpu:
                 for _ in range(3):
                     work()
             torch.cuda.current_stream().wait_stream(side)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=side):
-                work()
+        replay = self.recorded(work, side)
         # The graph holds only addresses. Through `work`, this keeps their tensors alive.
-        return lambda work=work: graph.replay()  # type: ignore[misc]
+        return lambda work=work: replay()  # type: ignore[misc]

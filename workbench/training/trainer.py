@@ -31,6 +31,7 @@ from workbench.training.metrics.buffer import MetricBuffer
 from workbench.training.metrics.dense_comparison import compare_with_dense
 from workbench.training.metrics.evaluation import evaluate
 from workbench.training.runtime import blocks, cuda_graphs, randomness
+from workbench.training.runtime.graphed_update import GraphedUpdate
 from workbench.training.runtime.hardware import Hardware
 from workbench.training.runtime.ranks import ALONE, Ranks
 from workbench.training.runtime.signals import Signals
@@ -79,6 +80,7 @@ class Trainer:
             compilers = [*torch.compiler.list_backends(exclude_tags=()), cuda_graphs.CUDA_GRAPHS]
             require_choice("trainer.compile", settings.compile, compilers)
         self.graphs = cuda_graphs.passes_for(settings.compile, model, hardware.gpu, ranks.count)
+        self.graphed_update = self.graphs and GraphedUpdate(optimizer, self.graphs.gpu)
         self._follow_model()
 
     @classmethod
@@ -169,14 +171,20 @@ class Trainer:
                 for name, value in metrics.items():
                     totals[name] = totals[name] + value if name in totals else value
 
+        if check_loss and not math.isfinite(totals["loss"]):
+            raise self._divergence(batch, self.step + 1)
+        if self.graphed_update:
+            self.graphed_update.run(self._update)
+        else:
+            self._update()
+        return totals
+
+    def _update(self) -> None:
         self.scaler.unscale_(self.optimizer)
         if (clip_norm := self.settings.clip_norm) is not None:
             nn.utils.clip_grad_norm_(self.model.parameters(), clip_norm, foreach=True)
-        if check_loss and not math.isfinite(totals["loss"]):
-            raise self._divergence(batch, self.step + 1)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return totals
 
     def forward_backward(self, batch: Batch, share: float = 1) -> dict[str, Tensor]:
         """Adds `share` of the batch's gradient to `.grad`. Returns that share of its metrics."""
@@ -342,8 +350,8 @@ class Trainer:
         """What happens once, after the last step, and goes into its row."""
         log, directory = self._log, self._log.directory
         directory.update(structure=structure(self.model))
-        if self.graphs and self.graphs.passes:
-            directory.update(cuda_graphs=self.graphs.describe())
+        if self.graphs and self.graphed_update and self.graphs.passes:
+            directory.update(cuda_graphs=self.graphs.describe() | self.graphed_update.describe())
         with shards.gathering_on_host():
             weights = {key: shards.whole(own) for key, own in self.model.state_dict().items()}
         directory.save_model(weights)

@@ -22,7 +22,8 @@ class Replay:
         inside = {"before_step", "after_step", "effective", "observe", "stays_dense"}
         marked = {name for name in inside if hasattr(getattr(method, name), "replayable")}
         unfit = sorted(updater.hooks & inside - marked)
-        self.objection = f"the {unfit[0]} of method {method.name!r} runs Python" if unfit else None
+        self.objection = f"method {method.name!r} runs Python in {unfit[0]}" if unfit else None
+        updater.counts_skipped_steps = True  # a graph cannot ask whether it is skipped
         for layer in updater.layers:
             layer.pinned = not unfit
 

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from workbench._errors import warn
 from workbench._internals.torch import parameter_table
-from workbench.sparsity.engine.updater import require_same_parameter
+from workbench.sparsity.engine.updater import MaskUpdater, require_same_parameter
 
 if TYPE_CHECKING:
     from workbench.sparsity.sparsifier import Sparsifier
@@ -40,6 +40,11 @@ def holding(parameters: Iterable[nn.Parameter]) -> list[Sparsifier]:
     """The Sparsifiers that hold any of these."""
     ids = set(map(id, parameters))
     return [s for s in _live if any(id(layer.parameter) in ids for layer in s._layers.values())]
+
+
+def updater_of(optimizer: Optimizer) -> MaskUpdater | None:
+    updaters = (updater for sparsifier in _live for updater in sparsifier._updaters)
+    return next((own for own in updaters if own.layers[0].optimizer() is optimizer), None)
 
 
 def parameter_ids(optimizer: Optimizer) -> set[int]:

@@ -21,7 +21,7 @@ def closing_table(run: Run, wandb: str) -> str:
     rows = [
         *((name, _stages(metrics, name)) for name in names),
         *_speeds(summary, history),
-        *([("CUDA graphs", _graphs(**summary["cuda_graphs"]))] if "cuda_graphs" in summary else []),
+        *([("CUDA graphs", _graphs(summary["cuda_graphs"]))] if "cuda_graphs" in summary else []),
         *(("shrunk", _shrunk(row)) for row in history if "shrink/difference" in row),
         ("run", str(run.path)),
         ("W&B", wandb),
@@ -70,13 +70,13 @@ def _versus(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "weak baseline", f"{limit}, so dense {own} is slow here, or the timing was noisy"
 
 
-def _graphs(passes: int, replayed: int, graphs: int) -> str:
-    if not replayed:
-        return f"none was replayed in {passes} passes"
-    return (
-        f"{graphs} a pass, replayed in {replayed} of {passes} passes; "
-        "clipping, the optimizer and the masks ran outside them"
-    )
+def _graphs(counts: dict[str, Any]) -> str:
+    passes = "{graphs} a pass, replayed in {replayed} of {passes} passes"
+    passes = passes if counts["replayed"] else "none was replayed in {passes} passes"
+    if reason := counts.get("updates_eager_because"):
+        return f"{passes.format_map(counts)}; the update ran outside them: {reason}"
+    updates = "; the update in {updates_replayed} of {updates} steps" * ("updates" in counts)
+    return (passes + updates).format_map(counts)
 
 
 def _shrunk(row: dict[str, float]) -> str:

@@ -1,7 +1,6 @@
 """The forward pass, the loss and the backward pass as CUDA graphs, which torch.compile records.
 
-The rest of a step stays outside them. The mask hooks keep state in Python and may move a weight
-for the length of `optimizer.step()`, and the update between them is already a few fused kernels.
+The rest of a step is a graph of our own recording: see graphed_update.py.
 """
 
 import contextlib
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench._errors import InputError, warn
+from workbench._internals.torch import copy_all
 from workbench.native.gpu import Gpu
 from workbench.nn.modules.accelerated import Accelerated
 from workbench.nn.ops.config import LayerConfig
@@ -28,7 +28,7 @@ class GraphedPasses:
     """Nothing that a pass hands on lies in the graphs' memory, which the next one overwrites."""
 
     def __init__(self, model: nn.Module, gpu: Gpu) -> None:
-        self._model, self._gpu = model, gpu
+        self._model, self.gpu = model, gpu
         self.passes = self.replayed = self.graphs = 0
         self._since_replay, self._warned = 0, False
         self.follow_model()
@@ -36,10 +36,11 @@ class GraphedPasses:
     def follow_model(self) -> None:
         self._modules = list(self._model.modules())
         self._parameters = list(self._model.parameters())
+        self._gradients: dict[Tensor, Tensor] = {}
         self._arrangement: object = None
         self._masks: dict[int, Tensor] = {}
 
-    def describe(self) -> dict[str, int]:
+    def describe(self) -> dict[str, object]:
         """`graphs` is how many the last replayed pass took: 2, unless the model breaks them up."""
         return {"passes": self.passes, "replayed": self.replayed, "graphs": self.graphs}
 
@@ -57,7 +58,7 @@ class GraphedPasses:
         torch.compiler.cudagraph_mark_step_begin()
         with self._gradients_kept():
             metrics = {name: value.clone() for name, value in one_pass().items()}
-        self._count(self._gpu.graphs_replayed())
+        self._count(self.gpu.graphs_replayed())
         return metrics
 
     def _setups(self) -> Iterator[tuple[nn.Module, LayerConfig]]:
@@ -76,13 +77,16 @@ class GraphedPasses:
 
     @contextlib.contextmanager
     def _gradients_kept(self) -> Iterator[None]:
-        """Autograd adopts a graph's output as a first gradient, and adds later ones in place."""
+        """Autograd adopts a graph's output as a first gradient, and adds later ones in place. Each
+        moves to a place of its own, where the update's graph finds it at every step."""
         lacking = [own for own in self._parameters if own.grad is None]
         yield
         if adopted := {own: own.grad for own in lacking if own.grad is not None}:
-            copies = torch._foreach_mul(list(adopted.values()), 1)  # a clone of all in one launch
-            for own, copy in zip(adopted, copies, strict=True):
-                own.grad = copy
+            for own in adopted:
+                if own not in self._gradients:
+                    self._gradients[own] = torch.empty_like(own)
+                own.grad = self._gradients[own]
+            copy_all([self._gradients[own] for own in adopted], list(adopted.values()))
 
     def _count(self, graphs: int) -> None:
         if graphs:
