@@ -182,6 +182,7 @@ def test_a_backward_rule_keeps_its_addresses(on_the_host):
 
 def test_it_warns_once_if_torch_replays_nothing(pretend, monkeypatch):
     site = SimpleNamespace(gpu=pretend("sm_100", compiler=False), backend="cusparselt")
+    HostGraphs(site.gpu, monkeypatch)
     monkeypatch.setattr(torch, "compile", lambda module, **options: module)
     trainer, _ = mlp_on(site, "cudagraphs", {"method": "dense"})
     with pytest.warns(wb.WorkbenchWarning, match="replayed none in 20 passes") as caught:
