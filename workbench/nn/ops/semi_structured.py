@@ -11,6 +11,7 @@ from workbench import backends
 from workbench._errors import InputError
 from workbench._internals.torch import DisableTorchFunctionSubclass
 from workbench.backends import rules
+from workbench.nn.dispatch.cache import UNCACHED
 from workbench.nn.ops.config import LayerConfig
 from workbench.nn.ops.layer import sparse_activation_linear, sparse_linear, sparsify_rows
 from workbench.nn.ops.prune import checked_algorithm
@@ -78,7 +79,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     operands = _plain(input), _plain(weight), None if bias is None else _plain(bias)
     for tensor, product in ((input, sparse_activation_linear), (weight, sparse_linear)):
         if isinstance(tensor, SemiSparseTensor):
-            return product(*operands, LayerConfig(type(tensor)._backend, rules.HELD_BOTH_WAYS))
+            # The cache is named, since torch 2.11's compiler cannot trace it as a default.
+            config = LayerConfig(type(tensor)._backend, rules.HELD_BOTH_WAYS, cache=UNCACHED)
+            return product(*operands, config)
     return nn.functional.linear(*operands)
 
 
