@@ -22,7 +22,7 @@ MASKS = [{"pattern": "unstructured", "sparsity": s} for s in (0.1, 0.8)]
 def native(monkeypatch):
     """The name of each native function that is called, with `masked` after a sampled gradient."""
     kernels, calls = backends.load_cpu().kernels, []
-    call = kernels._call
+    call = kernels.call
 
     def is_mask(argument):
         return isinstance(argument, torch.Tensor) and argument.dtype == torch.bool
@@ -32,7 +32,7 @@ def native(monkeypatch):
             calls.append(name + " masked" * ("gradient" in name and any(map(is_mask, arguments))))
         call(name, *arguments)
 
-    monkeypatch.setattr(kernels, "_call", record)
+    monkeypatch.setattr(kernels, "call", record)
     return calls
 
 

@@ -83,7 +83,8 @@ class CpuBackend(MaskedBackend):
         self, values: Tensor, mask: Tensor, copy: Tensor | None = None, out: Tensor | None = None
     ) -> None:
         if _plain(values, copy, out, mask=mask):
-            self.kernels.apply_mask(values, mask, values if out is None else out, copy)
+            masked = values if out is None else out
+            self.kernels.call("wb_apply_mask", values, mask, masked, copy, values.numel())
         else:
             super().apply_mask_(values, mask, copy, out)
 
@@ -92,7 +93,10 @@ class CpuBackend(MaskedBackend):
     ) -> Tensor:
         in_fours = isinstance(pattern, NM) and pattern.m == 4 and weight.shape[-1] % 4 == 0
         if in_fours and weight.is_cpu and weight.dtype == torch.float32:
-            return self.kernels.soft_threshold(weight.contiguous(), mask.contiguous(), scale)
+            weight, mask = weight.contiguous(), mask.contiguous()
+            soft = torch.empty_like(weight)
+            self.kernels.call("wb_soft_threshold", weight, mask, scale, soft, weight.numel())
+            return soft
         return super().soft_threshold(weight, mask, pattern, scale)
 
     def restore_(
@@ -105,7 +109,8 @@ class CpuBackend(MaskedBackend):
         in_latent: bool = False,
     ) -> None:
         if _plain(weight, latent, grad, mask=mask):
-            self.kernels.restore(weight, latent, mask, grad, decay, in_latent)
+            size = weight.numel()
+            self.kernels.call("wb_restore", weight, latent, mask, grad, decay, in_latent, size)
         else:
             super().restore_(weight, latent, mask, grad, decay, in_latent)
 
@@ -113,7 +118,8 @@ class CpuBackend(MaskedBackend):
         self, weight: Tensor, latent: Tensor, written: Tensor, in_latent: bool = False
     ) -> None:
         if _plain(weight, latent, written):
-            self.kernels.restore_written(weight, latent, written, in_latent)
+            size = weight.numel()
+            self.kernels.call("wb_restore_written", weight, latent, written, in_latent, size)
         else:
             super().restore_written_(weight, latent, written, in_latent)
 

@@ -7,51 +7,20 @@ import ctypes
 import functools
 import threading
 from collections.abc import Sequence
-from ctypes import c_char_p, c_double, c_float, c_int, c_int64, c_void_p
+from ctypes import c_int64
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench._errors import BackendError
+from workbench.native.binding import bind
 from workbench.native.conv_shape import ConvShape
 
 _MASK_TOTALS = 10
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _TRANSPOSED = -1
 _MOST_KEPT_BYTES = 32 << 20
-_P, _N = c_void_p, c_int64
-_WEIGHT: list[type] = [_P, c_int, _N, _N, _N, _N]
-_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
-    "wb_instruction_set": (c_char_p, []),
-    "wb_has_bf16_products": (c_int, []),
-    "wb_force_tile": (None, [c_int]),
-    "wb_thread_bytes": (_N, []),
-    "wb_packed_bytes": (_N, [_N, _N]),
-    "wb_pack": (c_int, [*_WEIGHT, c_int, _P, c_int]),
-    "wb_cost": (c_double, _WEIGHT),
-    "wb_product": (c_int, [_P, c_int, _N, _N, _P, _P, _P, c_int, c_int]),
-    "wb_vector_packed_bytes": (_N, _WEIGHT),
-    "wb_pack_vector": (None, [*_WEIGHT, _P, c_int]),
-    "wb_vector_product": (c_int, [_P, c_int, _P, _P, _P, c_int]),
-    "wb_weight_gradient": (c_int, [_P, _N, _P, _N, c_int, _N, _N, _N, _P, _P, _P, c_int]),
-    "wb_mvue": (None, [_P, _P, _P, c_int, _N, _N, c_int]),
-    "wb_convolution_packed_bytes": (_N, [_P, c_int]),
-    "wb_pack_convolution": (c_int, [_P, c_int, _P, c_int, _P, c_int]),
-    "wb_convolve": (c_int, [_P, _P, _P, _P, _P, c_int]),
-    "wb_convolve_back": (c_int, [_P, _P, _P, _P, _P, c_int]),
-    "wb_convolution_weight_gradient": (c_int, [_P, _P, _P, _P, _P, c_int]),
-    "wb_transpose": (None, [_P, _P, _N, _N, _N, c_int]),
-    "wb_select": (None, [_P, _N, _N, c_int, c_int, _P, _P, _P, c_int]),
-    "wb_best_mask": (c_int, [_P, _N, _N, _N, c_int, c_int, _P, c_int]),
-    "wb_top": (c_int, [_P, _P, _N, _N, _P]),
-    "wb_census": (None, [_P, _P, _P, _P, _P, _N, _N, c_int, _P, _P, _P, _P]),
-    "wb_restore": (None, [_P, _P, _P, _P, c_float, c_int, _N, c_int]),
-    "wb_restore_written": (None, [_P, _P, _P, c_int, _N, c_int]),
-    "wb_soft_threshold": (None, [_P, _P, c_float, _P, _N, c_int]),
-    "wb_apply_mask": (None, [_P, _P, _P, _P, _N, c_int]),
-}
 
 
 class _Kept(threading.local):
@@ -61,16 +30,8 @@ class _Kept(threading.local):
 
 class CpuKernels:
     def __init__(self, library: Path) -> None:
-        try:
-            self._library = ctypes.CDLL(str(library))
-        except OSError as error:
-            raise BackendError(
-                f"the compiled kernels cannot be loaded ({error}). "
-                "Try another compiler in CXX, or another folder in WORKBENCH_CACHE."
-            ) from None
-        for name, (result, arguments) in _SIGNATURES.items():
-            function = getattr(self._library, name)
-            function.restype, function.argtypes = result, arguments
+        advice = " Try another compiler in CXX, or another folder in WORKBENCH_CACHE."
+        self._library = bind(library, "cpu", advice)
         self.instruction_set: str = self._library.wb_instruction_set().decode()
         self.has_bf16_products = bool(self._library.wb_has_bf16_products())
         self.path = library
@@ -78,7 +39,8 @@ class CpuKernels:
         self._kept = _Kept()
         self.thread_bytes: int = self._library.wb_thread_bytes()
 
-    def _call(self, name: str, *arguments: object) -> None:
+    def call(self, name: str, *arguments: object) -> None:
+        """Any function whose last argument is the number of threads, without that argument."""
         _check(getattr(self._library, name)(*_plain(arguments), torch.get_num_threads()), name)
 
     def _buffer(self, size: int, brief: bool) -> Tensor:
@@ -127,7 +89,7 @@ class CpuKernels:
     def product_by_columns(self, x: Tensor, packed: Tensor, y: Tensor) -> None:
         """The same with no bias, between the contiguous transposes of x and y."""
         operand = x, _TYPES[x.dtype], x.shape[1], _TRANSPOSED
-        self._call("wb_product", *operand, packed, None, y, True)
+        self.call("wb_product", *operand, packed, None, y, True)
 
     def pack_vector(self, weight: Tensor) -> Tensor | None:
         """For products with one token. None if the weight is too wide."""
@@ -135,12 +97,12 @@ class CpuKernels:
         if not (size := self._library.wb_vector_packed_bytes(*_plain(described))):
             return None
         packed = weight.new_empty(size, dtype=torch.uint8)
-        self._call("wb_pack_vector", *described, packed)
+        self.call("wb_pack_vector", *described, packed)
         return packed
 
     def vector_product(self, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
         y = x.new_empty(1, rows)
-        self._call("wb_vector_product", x.contiguous(), _TYPES[x.dtype], packed, _widened(bias), y)
+        self.call("wb_vector_product", x.contiguous(), _TYPES[x.dtype], packed, _widened(bias), y)
         return y
 
     def weight_gradient(
@@ -151,20 +113,20 @@ class CpuKernels:
         dy, x, mask = _by_rows(dy), _by_rows(x), None if mask is None else mask.contiguous()
         gradient = x.new_empty(dy.shape[1], x.shape[1], dtype=torch.float32)
         operands = dy, dy.stride(0), x, x.stride(0), _TYPES[x.dtype], x.shape[0]
-        self._call("wb_weight_gradient", *operands, *gradient.shape, mask, gradient, dbias)
+        self.call("wb_weight_gradient", *operands, *gradient.shape, mask, gradient, dbias)
         return gradient
 
     # Below, all tensors but a gradient's mask must be contiguous.
 
     def mvue(self, dy: Tensor, draws: Tensor) -> Tensor:
         estimate = torch.empty_like(dy)
-        self._call("wb_mvue", dy, draws, estimate, _TYPES[dy.dtype], *dy.shape)
+        self.call("wb_mvue", dy, draws, estimate, _TYPES[dy.dtype], *dy.shape)
         return estimate
 
     def transpose(self, matrices: Tensor) -> Tensor:
         """(count, rows, columns) to (count, columns, rows)."""
         result = matrices.new_empty(matrices.mT.shape)
-        self._call("wb_transpose", matrices, result, *matrices.shape)
+        self.call("wb_transpose", matrices, result, *matrices.shape)
         return result
 
     def pack_convolution(
@@ -172,7 +134,7 @@ class CpuKernels:
     ) -> Tensor:
         packed = self._buffer(self.packed_bytes(shape, back), brief)
         source = weight, _TYPES[weight.dtype]
-        self._call("wb_pack_convolution", _struct(shape, dtype), back, *source, packed)
+        self.call("wb_pack_convolution", _struct(shape, dtype), back, *source, packed)
         return packed
 
     def convolve(
@@ -180,7 +142,7 @@ class CpuKernels:
     ) -> Tensor:
         y = x.new_empty(shape.input_shape if back else shape.output_shape)
         name = "wb_convolve_back" if back else "wb_convolve"
-        self._call(name, _struct(shape, x.dtype), x, packed, _widened(bias), y)
+        self.call(name, _struct(shape, x.dtype), x, packed, _widened(bias), y)
         return y
 
     def convolution_weight_gradient(
@@ -188,7 +150,7 @@ class CpuKernels:
     ) -> Tensor:
         gradient = x.new_empty(shape.weight_shape, dtype=torch.float32)
         mask = None if mask is None else mask.contiguous()
-        self._call("wb_convolution_weight_gradient", _struct(shape, x.dtype), dy, x, mask, gradient)
+        self.call("wb_convolution_weight_gradient", _struct(shape, x.dtype), dy, x, mask, gradient)
         return gradient
 
     def select(
@@ -201,7 +163,7 @@ class CpuKernels:
         pruned: Tensor | None = None,
         copy: Tensor | None = None,
     ) -> None:
-        self._call("wb_select", weight, *weight.shape, transposable, by_sign, mask, pruned, copy)
+        self.call("wb_select", weight, *weight.shape, transposable, by_sign, mask, pruned, copy)
 
     def greedy_mask(self, matrix: Tensor, transposable: bool, by_sign: bool) -> Tensor:
         """2:4 or 2:4t. This one takes any dtype and strides."""
@@ -213,7 +175,7 @@ class CpuKernels:
         """scores: (..., rows, columns)."""
         mask = torch.empty_like(scores, dtype=torch.bool)
         matrices = scores.shape[:-2].numel()
-        self._call("wb_best_mask", scores, matrices, *scores.shape[-2:], n, m, mask)
+        self.call("wb_best_mask", scores, matrices, *scores.shape[-2:], n, m, mask)
         return mask
 
     def top(self, scores: Tensor, count: int, among: Tensor) -> Tensor:
@@ -228,35 +190,9 @@ class CpuKernels:
         totals = weight.new_zeros(_MASK_TOTALS, dtype=torch.float64)
         groups = weight.new_zeros(2**width, dtype=torch.int64)
         rows, columns = (weight.new_zeros(size, dtype=torch.bool) for size in weight.shape)
-        inputs, outputs = (weight, latent, *masks), (totals, groups, rows, columns)
-        self._library.wb_census(
-            *map(Tensor.data_ptr, inputs), *weight.shape, width, *map(Tensor.data_ptr, outputs)
-        )
+        arguments = weight, latent, *masks, *weight.shape, width, totals, groups, rows, columns
+        self._library.wb_census(*_plain(arguments))
         return totals.tolist(), groups, rows, columns
-
-    def restore(
-        self,
-        weight: Tensor,
-        latent: Tensor,
-        mask: Tensor,
-        grad: Tensor | None,
-        decay: float,
-        in_latent: bool,
-    ) -> None:
-        self._call("wb_restore", weight, latent, mask, grad, decay, in_latent, weight.numel())
-
-    def restore_written(
-        self, weight: Tensor, latent: Tensor, written: Tensor, in_latent: bool
-    ) -> None:
-        self._call("wb_restore_written", weight, latent, written, in_latent, weight.numel())
-
-    def soft_threshold(self, weight: Tensor, mask: Tensor, scale: float) -> Tensor:
-        soft = torch.empty_like(weight)
-        self._call("wb_soft_threshold", weight, mask, scale, soft, weight.numel())
-        return soft
-
-    def apply_mask(self, values: Tensor, mask: Tensor, masked: Tensor, copy: Tensor | None) -> None:
-        self._call("wb_apply_mask", values, mask, masked, copy, values.numel())
 
 
 def _check(status: int | None, name: str) -> None:

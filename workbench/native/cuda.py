@@ -1,13 +1,13 @@
 """kernels/cuda/api.h, on tensors. Callers pass non-empty tensors of matching shapes."""
 
 import ctypes
-from ctypes import c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from workbench._errors import BackendError
+from workbench.native.binding import bind
 from workbench.native.gpu import Gpu
 
 BLOCK = 128  # a packed operand is padded to multiples of this on both sides
@@ -15,18 +15,6 @@ VECTOR, ALIGNMENT = 8, 16  # what one access takes: numbers, and the bytes that 
 NON_ZEROS, BY_MAGNITUDE, BY_SIGN = range(3)
 
 _TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
-_P, _N, _I = c_void_p, c_int64, c_int
-# Each also takes the device and the stream.
-_SIGNATURES: dict[str, list[type]] = {
-    "wb_pack": [_P, _I, _N, _N, _N, _I, _I, _P, _P],
-    "wb_select": [_P, _I, _N, _N, _N, _I, _I, _P, _P],
-    "wb_mvue": [_P, _P, _P, _I, _N, _N],
-    "wb_pack_estimate": [_P, _I, _N, _N, _N, _P, _N, _P],
-    "wb_tiles": [_P],
-    "wb_gemm": [_I, _I, _P, _N, _N, _P, _N, _N, _P, _P],
-    "wb_gradient": [_I, _P, _N, _P, _N, _N, _N, _P],
-    "wb_repair": [_I, _P, _P, _I, _N, _N, _N, _N, _P, _N, _N, _P, _P],
-}
 
 
 def round_up(size: int, unit: int) -> int:
@@ -77,18 +65,12 @@ def is_aligned(tensor: Tensor) -> bool:
 
 class CudaKernels:
     def __init__(self, library: Path, gpu: Gpu) -> None:
-        try:
-            self._library = ctypes.CDLL(str(library))
-        except OSError as error:
-            raise BackendError(f"the compiled kernels cannot be loaded ({error}).") from None
-        for name, arguments in _SIGNATURES.items():
-            function = getattr(self._library, name)
-            function.restype, function.argtypes = c_char_p, [*arguments, c_int, c_void_p]
-        self.path, self.gpu = library, gpu
+        self._library, self.path, self.gpu = bind(library, "cuda"), library, gpu
         hopper = gpu.capability >= (9, 0)
         self.token_unit, self.gradient_token_unit = (1, 1) if hopper else (VECTOR, BLOCK)
 
     def _call(self, name: str, *arguments: Tensor | float | None) -> None:
+        """Each function also takes the device and the stream."""
         plain = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
         with self.gpu.selected():
             error = getattr(self._library, name)(*plain, self.gpu.index, self.gpu.stream())
@@ -97,7 +79,7 @@ class CudaKernels:
 
     def tiles(self) -> list[int]:
         """The GEMM's tile shapes that fit this GPU."""
-        bits = c_int()
+        bits = ctypes.c_int()
         self._call("wb_tiles", ctypes.addressof(bits))
         return [tile for tile in range(bits.value.bit_length()) if bits.value >> tile & 1]
 
