@@ -176,8 +176,8 @@ def cusparselt_compress(weight: Tensor) -> Tensor:
     return torch._cslt_compress(weight)
 
 
-def cusparselt_product(compressed: Tensor, dense: Tensor, **options: Any) -> Tensor:
-    return torch._cslt_sparse_mm(compressed, dense, **options)
+def cusparselt_product(sparse: Tensor, dense: Tensor, bias: Tensor | None, **how: Any) -> Tensor:
+    return torch._cslt_sparse_mm(sparse, dense, bias=bias, **how)
 
 
 def has_onednn_linear() -> bool:
