@@ -61,15 +61,15 @@ def convolution_cases(sizes: tuple[Images, ...], precision: str) -> Iterator[Cas
     stock = Rival(ONEDNN, precision)
     precisions = {precision: None} | {rival.precision: None for rival in other_rivals(precision)}
     for images in sizes:
-        given = images.layer(_FORMATS[0]), images.random(_FORMATS[0]), images.random(_FORMATS[0])
+        operands = images.layer(_FORMATS[0]), images.random(_FORMATS[0]), images.random(_FORMATS[0])
         rivals = {
-            Rival(ONEDNN + suffix, own): _work(*given, form, own)
+            Rival(ONEDNN + suffix, own): _work(*operands, form, own)
             for own in precisions
             for form, suffix in _SUFFIXES.items()
         }
         dense, tokens = rivals.pop(stock), images.batch * images.side**2
         for (form, suffix), (mask, recipe) in itertools.product(_SUFFIXES.items(), _MASKS.items()):
-            ours, masked = works = [_work(*given, form, precision) for _ in range(2)]
+            ours, masked = works = [_work(*operands, form, precision) for _ in range(2)]
             method = "sr_ste" if recipe.straight_through else "magnitude"
             for work, backend in zip(works, ("cpu", "masked"), strict=True):
                 optimizer = torch.optim.SGD(work.args[0].parameters())

@@ -82,7 +82,7 @@ def _product(gpu: Gpu, name: str, shape: Shape, tokens: int) -> Case:
         ours = functools.partial(backend.product, x, packed, weight, bias)
     else:
         packed = cusparselt_compress(weight)
-        ours = functools.partial(cusparselt_product, packed, x.T, bias, transpose_result=True)
+        ours = functools.partial(cusparselt_product, packed, x.T, bias=bias, transpose_result=True)
     work = "product, packed beforehand"
     error = compare(work, [ours()], [dense()])
     graphs = [gpu.captured(repeated(own, _REPEATS)) for own in (dense, ours)]

@@ -20,11 +20,21 @@ _TARGETS = ("y", "targets", "target", "labels")
 
 
 class Arrays:
-    """`x` and `y`, or `x_train` and `y_train` with `x_val`, `x_test` and so on beside them.
+    """Your own NumPy arrays, from an `.npz` file. Integer targets are classes, and floats values.
 
-    `inputs` and `targets` are other names for `x` and `y`. Inputs become float32, unless they are
-    `indices` into an embedding. Targets are classes if they are integers, and else values.
-    With `move_channels`, images whose channels come last get them first. None does so for bytes.
+    Args:
+        root: The file. It holds `x` and `y`, or `x_train` and `y_train` with `x_val`, `x_test` and
+            so on beside them.
+        inputs, targets: The names that the arrays have in place of `x` and `y`.
+        indices: Whether the inputs index an embedding. If not, they become float32.
+        held_out: The share of the training data to set aside for each split that is not given.
+        move_channels: Whether to move images' channels from last to first. None does so for bytes.
+
+    Example:
+        >>> import numpy as np
+        >>> np.savez("points.npz", x=np.random.rand(100, 8), y=np.arange(100) % 3)
+        >>> wb.data.Arrays("points.npz").sizes
+        {'in_features': 8, 'classes': 3}
     """
 
     task = None
@@ -66,11 +76,13 @@ class Arrays:
         self.sizes: Mapping[str, int] = _sizes(list(self._splits.values()))
 
     def training_batch(self, step: int, batch_size: int, seed: int) -> Batch:
+        """As `Datasets.training_batch`."""
         x, y = self._splits["train"]
         chosen = torch.from_numpy(shuffled(len(y), step, batch_size, seed))
         return _scaled(x[chosen]), y[chosen]
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        """As `Datasets.batches`."""
         x, y = (part.split(batch_size) for part in self._splits[split])
         return zip(map(_scaled, x), y, strict=True)
 

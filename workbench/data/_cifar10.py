@@ -29,10 +29,16 @@ _SHIFT = 4
 
 
 class CIFAR10(Images):
-    """From `root` if given, else a download into the cache. `root` is the authors' binary or Python
-    archive, or a folder that holds one, packed or not.
+    """CIFAR-10: 32x32 colour images of 10 classes. The last 5,000 for training are held out.
 
-    `augment` shifts each training image by up to 4 pixels, and mirrors half of them.
+    Args:
+        root: The authors' binary or Python archive, or a folder that holds one, packed or not. By
+            default it is downloaded into the cache.
+        augment: Shifts each training image by up to 4 pixels, and mirrors half of them.
+
+    Example:
+        >>> wb.data.CIFAR10().sizes  # doctest: +SKIP
+        {'in_features': 3072, 'channels': 3, 'classes': 10}
     """
 
     def __init__(self, root: str | None = None, augment: bool = True) -> None:
@@ -44,6 +50,7 @@ class CIFAR10(Images):
         self._augment = augment
 
     def training_batch(self, step: int, batch_size: int, seed: int) -> Batch:
+        """As `Datasets.training_batch`."""
         images, labels = super().training_batch(step, batch_size, seed)
         if not self._augment:
             return images, labels

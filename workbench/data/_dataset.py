@@ -30,11 +30,20 @@ def as_source(thing: Any, seed: int = 0) -> Source:
 
 
 class Datasets:
-    """Map-style Datasets whose items are `(inputs, target)`.
+    """Your own map-style torch Datasets, whose items are `(inputs, target)`.
 
-    Where `validation` or `test` is not given, `seed` picks the share `held_out` of `train` for it.
-    `collate` makes a list of items into `(inputs, targets)`. `sizes` are offered to the model's
-    constructor, beside those that the data shows.
+    Args:
+        train, validation, test: The Datasets. Only the first is needed.
+        held_out: The share of the training data to set aside for each split that is not given.
+        seed: Picks the samples that are set aside.
+        collate: Makes a list of items into `(inputs, targets)`. By default they are stacked.
+        sizes: Offered to the model's constructor, beside the sizes that the data shows.
+
+    Example:
+        >>> points = torch.utils.data.TensorDataset(torch.rand(100, 8), torch.arange(100) % 3)
+        >>> inputs, targets = next(wb.data.Datasets(points, held_out=0.2).batches("eval", 100))
+        >>> inputs.shape
+        torch.Size([20, 8])
     """
 
     task: str | None = None
@@ -84,11 +93,24 @@ class Datasets:
         self.sizes: Mapping[str, int] = {**_sizes(train, first[0]), **(sizes or {})}
 
     def training_batch(self, step: int, batch_size: int, seed: int) -> Batch:
+        """Returns the inputs and the targets of a step. The same arguments give the same batch.
+
+        Args:
+            step: Counted from 0.
+            batch_size: The number of samples.
+            seed: The run's seed.
+        """
         places = shuffled(len(self._splits["train"][1]), step, batch_size, seed)
         seeds = np.random.default_rng([seed, step, 1]).integers(2**32, size=batch_size)
         return self._batch("train", places.tolist(), seeds.tolist())
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        """Yields a split's inputs and targets, always in the same order.
+
+        Args:
+            split: "eval" or "test".
+            batch_size: The most samples in a batch.
+        """
         places = range(len(self._splits[split][1]))
         for first in places[::batch_size]:
             own = places[first : first + batch_size]

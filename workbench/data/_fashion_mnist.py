@@ -21,7 +21,16 @@ _MEAN, _DEVIATION = 72.9, 90.0  # of the training pixels
 
 
 class FashionMNIST(Images):
-    """From the folder `root` if given, else the system's copy, else a download into the cache."""
+    """Fashion-MNIST: 28x28 grey images of clothes. The last 5,000 for training are held out.
+
+    Args:
+        root: A folder with its four IDX files. By default it is the system's copy, or else a
+            download into the cache.
+
+    Example:
+        >>> wb.data.FashionMNIST().sizes  # doctest: +SKIP
+        {'in_features': 784, 'channels': 1, 'classes': 10}
+    """
 
     def __init__(self, root: str | None = None) -> None:
         require_type("root", root, str | Path | None, "the path of a folder")

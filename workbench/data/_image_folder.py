@@ -26,10 +26,23 @@ _LEAST_SIDE = 0.75  # of an augmented crop, as a share of the largest square's
 
 
 class ImageFolder(Datasets):
-    """`root/CLASS/...`, or `root/train/CLASS/...` with `val` or `test` beside it.
+    """Your own images, with a folder for each class.
 
-    Each image is scaled and cropped to a square of `size`. `augment` crops training images at
-    random, and mirrors half of them. `mean` and `deviation` are of pixels from 0 to 1.
+    Args:
+        root: Holds `CLASS/...`, or `train/CLASS/...` with `val` or `test` beside it.
+        size: Each image is scaled, and cropped to a square of this side.
+        channels: 3 for colour, or 1 for grey.
+        augment: Crops training images at random, and mirrors half of them.
+        held_out: The share of the training data to set aside for each split that is not given.
+        mean, deviation: Normalise each channel's pixels, which run from 0 to 1.
+
+    Example:
+        >>> import os, PIL.Image
+        >>> for colour in ("red", "green", "blue"):
+        ...     os.makedirs(f"paint/{colour}")
+        ...     PIL.Image.new("RGB", (8, 8), colour).save(f"paint/{colour}/1.png")
+        >>> wb.data.ImageFolder("paint").classes
+        ['blue', 'green', 'red']
     """
 
     task = "classification"

@@ -48,11 +48,13 @@ class Images:
         }
 
     def training_batch(self, step: int, batch_size: int, seed: int) -> Batch:
+        """As `Datasets.training_batch`."""
         images, labels = self._splits["train"]
         chosen = torch.from_numpy(shuffled(len(labels), step, batch_size, seed))
         return self._normalise(images.index_select(0, chosen)), labels[chosen]
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        """As `Datasets.batches`."""
         images, labels = (part.split(batch_size) for part in self._splits[split])
         return zip(map(self._normalise, images), labels, strict=True)
 

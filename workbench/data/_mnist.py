@@ -16,7 +16,15 @@ _MEAN, _DEVIATION = 33.3, 78.6  # of the training pixels
 
 
 class MNIST(Images):
-    """From the folder `root`."""
+    """MNIST: 28x28 grey images of digits. The last 5,000 for training are held out.
+
+    Args:
+        root: A folder with its four IDX files, gzipped or not. Nothing is downloaded.
+
+    Example:
+        >>> wb.data.MNIST("~/data/mnist").sizes  # doctest: +SKIP
+        {'in_features': 784, 'channels': 1, 'classes': 10}
+    """
 
     def __init__(self, root: str) -> None:
         require_type("root", root, str | Path, "the path of a folder with MNIST's four files")

@@ -12,9 +12,16 @@ _HELD_OUT_EVERY = 16  # of each 16 files, one goes to validation and one to test
 
 
 class PythonSource(Windows):
-    """Windows of `context` bytes from the top-level .py files of `root`.
+    """Python's standard library as bytes: real text, with no download. Splits are whole files.
 
-    Splits are whole files. Validation and test each use up to `eval_windows` evenly spaced windows.
+    Args:
+        context: The bytes in a window.
+        eval_windows: Validation and test each use up to this many windows, evenly spaced.
+        root: Another folder, whose top-level `.py` files are read instead.
+
+    Example:
+        >>> wb.data.PythonSource(context=32).sizes
+        {'vocab_size': 256, 'context': 32}
     """
 
     def __init__(

@@ -17,10 +17,22 @@ _SUFFIXES = (".txt", ".md", ".rst")
 
 
 class TextFiles(Windows):
-    """`root`, `validation` and `test` are each a file, a folder or a list of them.
+    """Your own text files, cut into windows of tokens. They need not fit in memory.
 
-    Where one of the last two is not given, it is the share `held_out` from the end of `root`. With
-    no `root` the text is Python's language reference, and with no `tokenizer` the tokens are bytes.
+    Args:
+        root: A file, a folder or a list of them. By default, Python's language reference.
+        validation, test: The same, for those splits. By default each comes from the end of `root`.
+        tokenizer: A Hugging Face tokenizer's name or folder. By default, each byte is a token.
+        context: The tokens in a window.
+        eval_windows: Validation and test each use up to this many windows. None is all.
+        held_out: The share of `root` to set aside for each split that is not given.
+        encoding: For files with no byte order mark. By default, UTF-8.
+
+    Example:
+        >>> import pathlib
+        >>> _ = pathlib.Path("my.txt").write_text("to be or not to be " * 100)
+        >>> wb.data.TextFiles("my.txt", context=16).sizes
+        {'vocab_size': 256, 'context': 16}
     """
 
     def __init__(

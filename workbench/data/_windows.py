@@ -27,11 +27,13 @@ class Windows:
         self.sizes: Mapping[str, int] = {"vocab_size": vocab_size, "context": context}
 
     def training_batch(self, step: int, batch_size: int, seed: int) -> Batch:
+        """As `Datasets.training_batch`."""
         text = self._text["train"]
         random = np.random.default_rng([seed, step])
         return self._windows(text, random.integers(len(text) - self._context, size=batch_size))
 
     def batches(self, split: Split, batch_size: int) -> Iterator[Batch]:
+        """As `Datasets.batches`."""
         text = self._text[split]
         available = (len(text) - 1) // self._context
         count = min(available, self._eval_windows or available)

@@ -11,7 +11,7 @@ from workbench._errors import InputError, TrainingError, needing_extra
 from workbench.studies import results
 from workbench.studies.cases import cases_of, merged
 from workbench.studies.design import AXES_OF_CURVES, Design, checked_seeds, read_design
-from workbench.studies.runner import Outcome, conduct
+from workbench.studies.runner import Outcome, run_cases
 from workbench.tracking.directory import DEFAULT_PARENT
 from workbench.training.config.compose import make_importable, parse_request
 from workbench.training.sweep import table as sweep_table
@@ -31,18 +31,21 @@ def study_command(words: Sequence[str]) -> None:
     if design.panels:
         _require_matplotlib()
 
-    given = merged(design.tiny if options.tiny else [], options.overrides, [_out(out)])
-    replaced = "hydra/launcher" in map(key_of, given)  # and with it, the launcher's options
-    launcher = [w for w in merged([] if replaced else design.common, given) if for_launcher(w)]
+    overrides = merged(design.tiny if options.tiny else [], options.overrides, [_out(out)])
+    replaced = "hydra/launcher" in map(key_of, overrides)  # and with it, the launcher's options
+    launcher = [w for w in merged([] if replaced else design.common, overrides) if for_launcher(w)]
     request = parse_request(["--config-dir", str(design.folder)])
     make_importable(request.code_folders)
-    common, given = ([w for w in own if not for_launcher(w)] for own in (design.common, given))
+    common, overrides = (
+        [w for w in own if not for_launcher(w)] for own in (design.common, overrides)
+    )
     cases = cases_of(
-        dataclasses.replace(design, common=common), dataclasses.replace(request, overrides=given)
+        dataclasses.replace(design, common=common),
+        dataclasses.replace(request, overrides=overrides),
     )
     request = dataclasses.replace(request, overrides=launcher)
     try:
-        outcomes = conduct(cases, seeds, design.tuning, request)
+        outcomes = run_cases(cases, seeds, design.tuning, request)
     except KeyboardInterrupt:
         print("To go on with the study, run the same command again.", flush=True)
         raise

@@ -54,22 +54,22 @@ def read_design(path: Path) -> Design:
         if len(found) != 1:
             raise InputError(f"{path} must hold one study.yaml, and has {len(found)}.")
         path = found[0]
-    given = read_file(path)
+    node = read_file(path)
     with about(str(path)):
-        _require_keys(given, ("format", "common", "arms", "seeds", "tune", "figure", "tiny"))
-        if str(given.get("format", FORMAT)) != str(FORMAT):
-            raise other_format("it", given["format"], FORMAT)
-        arms = _arms(given.get("arms"))
-        panels = given.get("figure") or []
+        _require_keys(node, ("format", "common", "arms", "seeds", "tune", "figure", "tiny"))
+        if str(node.get("format", FORMAT)) != str(FORMAT):
+            raise other_format("it", node["format"], FORMAT)
+        arms = _arms(node.get("arms"))
+        panels = node.get("figure") or []
         require_type("figure", panels, list, "a list of panels")
         return Design(
             path.parent,
-            _words("common", given.get("common")),
+            _words("common", node.get("common")),
             arms,
-            checked_seeds(given.get("seeds", [0, 1, 2])),
-            None if given.get("tune") is None else _tuning(given["tune"]),
+            checked_seeds(node.get("seeds", [0, 1, 2])),
+            None if node.get("tune") is None else _tuning(node["tune"]),
             [_panel(number, own, arms) for number, own in enumerate(panels, 1)],
-            _words("tiny", given.get("tiny")),
+            _words("tiny", node.get("tiny")),
         )
 
 
@@ -82,9 +82,9 @@ def checked_seeds(seeds: Any) -> list[int]:
     return seeds
 
 
-def _require_keys(given: Any, keys: tuple[str, ...]) -> None:
-    require_type("it", given, Mapping, f"a mapping with keys among {', '.join(keys)}")
-    for key in given:
+def _require_keys(node: Any, keys: tuple[str, ...]) -> None:
+    require_type("it", node, Mapping, f"a mapping with keys among {', '.join(keys)}")
+    for key in node:
         require_choice("key", key, keys)
 
 
@@ -101,27 +101,27 @@ def _words(name: str, line: Any) -> list[str]:
     return words
 
 
-def _arms(given: Any) -> dict[str, list[str]]:
-    require_type("arms", given or None, Mapping, "a mapping from names to lines of overrides")
-    return {str(name): _words(f"arm {name}", line) for name, line in given.items()}
+def _arms(node: Any) -> dict[str, list[str]]:
+    require_type("arms", node or None, Mapping, "a mapping from names to lines of overrides")
+    return {str(name): _words(f"arm {name}", line) for name, line in node.items()}
 
 
-def _tuning(given: Any) -> Tuning:
+def _tuning(node: Any) -> Tuning:
     with about("tune"):
-        _require_keys(given, ("over", "maximise", "minimise"))
-        if len(goals := [key for key in given if key != "over"]) != 1 or not given.get("over"):
+        _require_keys(node, ("over", "maximise", "minimise"))
+        if len(goals := [key for key in node if key != "over"]) != 1 or not node.get("over"):
             raise InputError("give `over`, and either `maximise` or `minimise`.")
-        if not str(metric := given[goals[0]]).startswith("eval/"):
+        if not str(metric := node[goals[0]]).startswith("eval/"):
             raise InputError(f"only a validation metric, eval/..., may choose, and not {metric!r}.")
-        return Tuning(_words("over", given["over"]), metric, 1 if goals == ["maximise"] else -1)
+        return Tuning(_words("over", node["over"]), metric, 1 if goals == ["maximise"] else -1)
 
 
-def _panel(number: int, given: Any, arms: Mapping[str, Any]) -> Panel:
+def _panel(number: int, node: Any, arms: Mapping[str, Any]) -> Panel:
     with about(f"panel {number}"):
-        _require_keys(given, tuple(own.name for own in dataclasses.fields(Panel)))
+        _require_keys(node, tuple(own.name for own in dataclasses.fields(Panel)))
         for axis in "xy":
-            require_type(axis, given.get(axis), str, "the name of a metric or of a swept key")
-        panel = Panel(**given)
+            require_type(axis, node.get(axis), str, "the name of a metric or of a swept key")
+        panel = Panel(**node)
         require_type("arms", panel.arms, list | None, "a list of arms")
         for arm in (*(panel.arms or ()), *filter(None, [panel.level])):
             require_choice("arm", arm, arms)

@@ -34,7 +34,7 @@ class Outcome:
         return self.runs.get((self.chosen if candidate is None else candidate, seed))
 
 
-def conduct(
+def run_cases(
     cases: Sequence[Case], seeds: Sequence[int], tuning: Tuning | None, request: Request
 ) -> list[Outcome]:
     """Each candidate is tried on the first seed, and the best then runs on the others. The request

@@ -38,7 +38,16 @@ class DamagedSummary(InputError):
 
 
 class Run:
-    """A run directory, finished or not. Each property reads the files afresh."""
+    """A run directory, finished or not. Each property reads the files afresh.
+
+    Args:
+        path: The directory. It is kept, made absolute, as `.path`.
+
+    Example:
+        >>> run = wb.train("+exp=smoke", "trainer.steps=4")
+        >>> run.status, run.history[-1]["step"], wb.check_mask(run.model().blocks[0].mlp.up.weight)
+        ('finished', 4, True)
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -55,6 +64,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
+        """The status, the step, each metric's latest value and each layer's report."""
         try:
             return dict(json.loads((self.path / "summary.json").read_bytes()))
         except (OSError, TypeError, ValueError) as error:
@@ -64,15 +74,17 @@ class Run:
 
     @property
     def status(self) -> str:
+        """One of "running", "finished", "failed" or "interrupted"."""
         return self.summary["status"]
 
     @property
     def config(self) -> dict[str, Any]:
+        """The whole config, which is enough to repeat the run."""
         return read_config(self.path)
 
     @property
     def history(self) -> list[dict[str, float]]:
-        """The rows of metrics.jsonl, less a last line that is still being written."""
+        """A dict of metrics for each logged step, with its number under `step`."""
         summary = self.summary
         rows = history.read_rows(self.path / "metrics.jsonl")
         if summary["status"] == "finished" and history.is_cut_short(rows, summary["step"]):
@@ -81,7 +93,7 @@ class Run:
 
     @property
     def metrics(self) -> "pandas.DataFrame":
-        """The same rows, with a column for `step` and for each metric."""
+        """The history as a pandas table, with a column for `step` and for each metric."""
         with needing_extra("notebooks", "Run.metrics"):
             import pandas
         rows = self.history
@@ -89,21 +101,28 @@ class Run:
 
     @property
     def mask_steps(self) -> list[int]:
+        """The steps after which the masks were saved."""
         return steps_in(self.path / "masks")
 
     def masks(self, step: int | None = None) -> dict[str, Tensor]:
-        """The snapshot taken after `step`, one of `mask_steps`. By default, the last."""
+        """A bool tensor for each sparse parameter, by its name.
+
+        Args:
+            step: One of `mask_steps`. By default, the last.
+        """
         steps = self.mask_steps
         step = max(steps, default=0) if step is None else step
         require_choice("snapshot step", str(step), map(str, steps))
         return read_snapshot(step_file(self.path / "masks", step, ".safetensors"))
 
     def model(self, into: nn.Module | None = None, *, trust: bool = False) -> nn.Module:
-        """The model with its final weights, or an unfinished run's newest checkpoint.
+        """The model with its final weights, or those of an unfinished run's newest checkpoint.
 
-        It is built by the config's `_target_`. Without `trust`, that must be a module, a model
-        zoo's factory or your own code. For a model that was given in Python, pass one to load
-        `into`.
+        Args:
+            into: A model to load them into, which a run whose model was given in Python needs.
+                By default the config's `_target_` builds one.
+            trust: Lets the config run any code. Without it, the `_target_` must be a module, a
+                model zoo's factory or your own code.
         """
         require_type("into", into, nn.Module | None, "a torch.nn.Module")
         require_type("trust", trust, bool, "True or False")
@@ -145,8 +164,17 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """From a run directory, or from `wandb://entity/project/id` if it was uploaded as an
-    artifact."""
+    """Opens a run, to read its metrics, masks and model.
+
+    Args:
+        path: A run directory, or `wandb://entity/project/id` for a run that was made with
+            `wandb.artifact=true`.
+
+    Example:
+        >>> _ = wb.train("+exp=smoke", "trainer.steps=4", "out=first")
+        >>> wb.load_run("first").config["trainer"]["steps"]
+        4
+    """
     require_type("path", path, str | os.PathLike, "the path of a run directory")
     remote = isinstance(path, str) and path.startswith(artifacts.SCHEME)
     return Run(artifacts.download(str(path)) if remote else path)

@@ -18,7 +18,16 @@ _SIGNS_OF_A_RUN = {"summary.json", "metrics.jsonl"}
 
 
 def runs(folder: str | os.PathLike[str] = DEFAULT_PARENT) -> "pandas.DataFrame":
-    """A row for each run at or below `folder`. One that cannot be read has the status `damaged`."""
+    """Lists runs in a pandas table, with each one's main settings and metrics.
+
+    Args:
+        folder: It is searched at any depth. A run that cannot be read has the status `damaged`.
+
+    Example:
+        >>> _ = wb.train("+exp=smoke", "trainer.steps=4", "out=study/first")
+        >>> wb.runs("study")[["run", "method", "status"]].values.tolist()
+        [['first', 'sr_ste', 'finished']]
+    """
     with needing_extra("notebooks", "wb.runs"):
         import pandas
     columns = ["run", "status", "step", *_SETTINGS, *HEADLINES, "problem", "path"]

@@ -16,29 +16,65 @@ HOOKS = ("on_step", "on_evaluation", "on_checkpoint")
 
 @dataclass(frozen=True)
 class Event:
+    """What a callback is given.
+
+    Args:
+        step: The optimizer steps taken so far.
+        model, optimizer, sparsifier: The run's own, and not copies.
+        metrics: By name. Each of `Callback`'s hooks says which.
+        path: The run directory, or for `on_checkpoint` the checkpoint's file.
+        rank: The number of this process. Callbacks are called on every rank.
+
+    Example:
+        >>> events = []
+        >>> run = wb.train("+exp=smoke", "trainer.steps=3", callbacks=events.append)
+        >>> [event.step for event in events]
+        [1, 2, 3]
+    """
+
     step: int
-    """The optimizer steps taken."""
     model: nn.Module
     optimizer: Optimizer
     sparsifier: Sparsifier
     metrics: dict[str, Any]
     path: Path
-    """The run directory, or for `on_checkpoint` the file."""
     rank: int
 
 
 class Callback:
-    """Override any of these. With `state_dict` and `load_state_dict`, a callback's own state is
-    checkpointed."""
+    """Your own code in the training loop. Subclass this, and override any of its three hooks.
+
+    If you give it `state_dict` and `load_state_dict`, its own state is checkpointed.
+
+    Example:
+        >>> class HeadNorm(wb.callbacks.Callback):
+        ...     def on_evaluation(self, event):
+        ...         event.metrics["head_norm"] = event.model.head.weight.detach().norm()
+        >>> run = wb.train("+exp=smoke", "trainer.steps=4", callbacks=HeadNorm())
+        >>> run.summary["metrics"]["head_norm"] > 0
+        True
+    """
 
     def on_step(self, event: Event) -> None:
-        """After each optimizer step. `metrics` has this rank's `train/...` values, as tensors."""
+        """Called after each optimizer step.
+
+        Args:
+            event: Its `metrics` has this rank's `train/...` values, as tensors.
+        """
 
     def on_evaluation(self, event: Event) -> None:
-        """After each validation. `metrics` is the row about to be logged, and may be added to."""
+        """Called after each validation.
+
+        Args:
+            event: Its `metrics` is the row about to be logged, and you may add to it.
+        """
 
     def on_checkpoint(self, event: Event) -> None:
-        """Once a checkpoint is complete."""
+        """Called once a checkpoint is complete.
+
+        Args:
+            event: Its `path` is the file, and its `metrics` a copy of this step's row, if any.
+        """
 
 
 class _FromFunction(Callback):

@@ -18,9 +18,18 @@ from workbench.training.tasks import Classification, NextToken, Regression, Task
 
 
 class Distillation(Task):
-    """`teacher` is a model, `RUN` or `RUN@STEP`. With none, it is the run's own model as it was
-    before pruning. `alpha` is the teacher's share of the training loss, and evaluation is against
-    the targets alone."""
+    """Learns from a teacher's outputs as well as from the targets. Evaluation has no teacher.
+
+    Args:
+        teacher: A model, or a run as `RUN` or `RUN@STEP`. By default, the run's own model as it
+            was before pruning.
+        alpha: The teacher's share of the training loss.
+        temperature: Both models' logits are divided by it. It has no part in regression.
+
+    Example:
+        >>> dense = wb.train("+exp=smoke", "trainer.steps=4", "method=dense")
+        >>> run = wb.train("+exp=smoke", "trainer.steps=4", task=wb.tasks.Distillation(dense.path))
+    """
 
     def __init__(
         self,

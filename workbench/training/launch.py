@@ -54,13 +54,25 @@ def train(
     callbacks: Any = None,
     **keys: Any,
 ) -> Run:
-    """Trains as `python -m workbench.run OVERRIDES...` does, and returns the Run.
+    """Trains as `python -m workbench.run OVERRIDES...` does. docs/configuration.md lists the keys.
 
-    `model`, `method`, `data` and `task` stand in for the config's own, and `callbacks` follow its
-    own. The model is trained in place, and is made of stock modules afterwards.
+    Args:
+        *overrides: The command line's words, such as `"+exp=smoke"` or `"seed=1"`.
+        model: A module in place of the config's. It is trained in place, and is made of stock
+            modules afterwards. A name or a mapping sets the config's own, as for data and task.
+        method: A method from `wb.methods`, its name, or a function that chooses a layer's mask.
+        data: A map-style torch Dataset, or a data set from `wb.data`.
+        task: A `wb.tasks.Task`, or a function of (model, batch) that returns the loss.
+        callbacks: A `wb.callbacks.Callback`, a function to call after each step, or a list of them.
+        **keys: Any config key as a Python value, such as `sparsity=0.9` or `optimizer="sgd"`.
 
-    Any config key may be a Python value too, as in `sparsity=0.9`, `optimizer="sgd"`,
-    `trainer={"steps": 100}` or `layers=view.settings()`.
+    Returns:
+        The finished `Run`.
+
+    Example:
+        >>> run = wb.train("+exp=smoke", pattern="1:4", trainer={"steps": 4})
+        >>> run.summary["metrics"]["mask/sparsity"]
+        0.75
     """
     for override in overrides:
         require_type("each override", override, str, "a string such as 'seed=1'")

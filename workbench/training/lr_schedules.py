@@ -9,7 +9,18 @@ from workbench.sparsity.engine.timeline import require_duration, to_steps
 
 @dataclass(frozen=True)
 class Constant:
-    """A linear rise over `warmup` (steps, or a fraction of the run), then the full rate."""
+    """Raises the learning rate in a straight line, and then holds it.
+
+    Called with the steps taken and the steps in all, it returns the factor on the optimizer's rate.
+
+    Args:
+        warmup: The length of the rise. An int is steps, and a float a fraction of the run.
+
+    Example:
+        >>> from workbench.lr_schedules import Constant
+        >>> [Constant(warmup=2)(step, 10) for step in range(3)]
+        [0.5, 1.0, 1.0]
+    """
 
     warmup: float = 0
 
@@ -28,7 +39,17 @@ class Constant:
 
 @dataclass(frozen=True)
 class Cosine(Constant):
-    """The same rise, then half a cosine down to `final` times the rate."""
+    """Raises the learning rate as `Constant` does, and then lowers it along half a cosine.
+
+    Args:
+        warmup: The length of the rise. An int is steps, and a float a fraction of the run.
+        final: The factor on the rate at the end of the run.
+
+    Example:
+        >>> from workbench.lr_schedules import Cosine
+        >>> [Cosine(warmup=0, final=0.5)(step, 10) for step in (0, 5, 10)]
+        [1.0, 0.75, 0.5]
+    """
 
     warmup: float = 0.05
     final: float = 0.0

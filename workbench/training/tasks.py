@@ -16,7 +16,16 @@ _LARGEST_EXPONENT = 700  # beyond this a float overflows
 
 
 def predict(model: nn.Module, inputs: Any) -> Any:
-    """Calls the model on a tensor, or a tuple or dict of them. Takes `.logits` if there are any."""
+    """Calls a model on a batch's inputs, and takes the output's `.logits` if it has any.
+
+    Args:
+        model: The module to call.
+        inputs: A tensor, a tuple of arguments or a dict of keyword arguments.
+
+    Example:
+        >>> wb.tasks.predict(nn.Bilinear(2, 3, 4), (torch.ones(5, 2), torch.ones(5, 3))).shape
+        torch.Size([5, 4])
+    """
     if isinstance(inputs, Mapping):
         output = model(**inputs)
     else:
@@ -36,25 +45,53 @@ def piece(batch: Batch, index: int, count: int) -> Batch:
 
 
 class Task:
-    """Subclass it, and override `measure`. With `state_dict` and `load_state_dict`, a task's own
-    state is checkpointed."""
+    """A loss and its metrics. For one of your own, subclass this and override `measure`.
+
+    If you give it `state_dict` and `load_state_dict`, its own state is checkpointed.
+
+    Example:
+        >>> class Hinge(wb.tasks.Task):
+        ...     def measure(self, model, batch):
+        ...         scores, targets = model(batch[0]).flatten(0, -2), batch[1].flatten()
+        ...         return nn.functional.multi_margin_loss(scores, targets)
+        >>> run = wb.train("+exp=smoke", "trainer.steps=4", task=Hinge())
+    """
 
     name: ClassVar[str | None] = None
     """The `task` of the data that it suits. None suits any."""
 
     def measure(self, model: nn.Module, batch: Batch) -> Tensor | Mapping[str, Tensor]:
-        """The batch's mean loss, or a dict of means with `loss` among them."""
+        """Returns the batch's mean loss, or a dict of means with `loss` among them.
+
+        Args:
+            model: The model. `model.training` is false in an evaluation.
+            batch: The inputs and the targets, on the model's device.
+        """
         raise NotImplementedError
 
     def prepare(self, model: nn.Module, data: Source, device: torch.device) -> None:
-        """Called once, while the model is still dense."""
+        """Called once, while the model is still dense.
+
+        Args:
+            model: The model, which may not be on its device yet.
+            data: The run's data set.
+            device: Where the run computes.
+        """
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        """An evaluation's metrics, from the means over all its samples."""
+        """Returns an evaluation's metrics.
+
+        Args:
+            means: The mean of each of `measure`'s values, over all the samples.
+        """
         return means
 
     def units(self, batch: Batch) -> dict[str, int]:
-        """What throughput counts. A mean is weighted by the last of them."""
+        """Returns what throughput counts, by name. A mean is weighted by the last of them.
+
+        Args:
+            batch: The inputs and the targets.
+        """
         return {"samples": samples_in(batch)}
 
     def _measure(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -79,20 +116,29 @@ class FromFunction(Task):
         return self.function(model, batch)
 
 
-def make_task(given: Any) -> Task:
-    if isinstance(given, Task) and type(given).measure is not Task.measure:
-        return given
-    if callable(given) and not isinstance(given, type):
-        return FromFunction(given)
+def make_task(task: Any) -> Task:
+    if isinstance(task, Task) and type(task).measure is not Task.measure:
+        return task
+    if callable(task) and not isinstance(task, type):
+        return FromFunction(task)
     raise InputError(
         "task must be a function of (model, batch), or an instance of workbench.tasks.Task that "
-        f"overrides `measure`, and {name_of(given)} is neither."
+        f"overrides `measure`, and {name_of(task)} is neither."
     )
 
 
 @dataclass(frozen=True)
 class Classification(Task):
-    """Cross-entropy and accuracy. Label smoothing applies in training only."""
+    """Trains on the cross-entropy with integer classes, and reports the accuracy.
+
+    Args:
+        label_smoothing: As in `torch.nn.CrossEntropyLoss`. It applies in training only.
+
+    Example:
+        >>> logits, classes = torch.eye(2), torch.tensor([0, 0])
+        >>> wb.tasks.Classification().measure(nn.Identity(), (logits, classes))["accuracy"].item()
+        0.5
+    """
 
     label_smoothing: float = 0.0
 
@@ -122,7 +168,16 @@ class Classification(Task):
 
 @dataclass(frozen=True)
 class NextToken(Classification):
-    """Classification at every position, with perplexity and tokens per second."""
+    """Classification at every position of a text, with the perplexity and tokens per second.
+
+    Args:
+        label_smoothing: As in `torch.nn.CrossEntropyLoss`. It applies in training only.
+
+    Example:
+        >>> run = wb.train("+exp=smoke", "trainer.steps=4", task=wb.tasks.NextToken(0.1))
+        >>> run.summary["metrics"]["eval/perplexity"] < 256
+        True
+    """
 
     name: ClassVar[str | None] = "next_token"
 
@@ -142,7 +197,16 @@ _REGRESSION_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Regression(Task):
-    """Reports the mean absolute and the mean squared error, whichever `loss` it trains on."""
+    """Predicts values, and reports the mean absolute and the mean squared error.
+
+    Args:
+        loss: What it trains on: "mse", "mae" or "huber".
+
+    Example:
+        >>> outputs, targets = torch.tensor([1.0, 3.0]), torch.zeros(2)
+        >>> wb.tasks.Regression("mae").measure(nn.Identity(), (outputs, targets))
+        {'loss': tensor(2.), 'mae': tensor(2.), 'mse': tensor(5.)}
+    """
 
     loss: str = "mse"
 

@@ -53,9 +53,17 @@ _started: dict[tuple[object, ...], "Launcher"] = {}  # by the folder and the arg
 def launcher(
     exp: str = "quickstart", config_dir: str | os.PathLike[str] | None = None
 ) -> "Launcher":
-    """A form that starts runs. `config_dir` adds a folder of your own configs to the choices.
+    """Shows a form in a notebook that starts, watches, stops and resumes runs.
 
     While its run is going, the same call gives the same form, so a cell can be run again.
+
+    Args:
+        exp: The experiment that is chosen at first.
+        config_dir: A folder of your own configs, to add to the choices.
+
+    Example:
+        >>> wb.launcher("smoke").command
+        'python -m workbench.run +exp=smoke'
     """
     flags = [] if config_dir is None else ["--config-dir", os.fspath(config_dir)]
     view = _started.get((Path.cwd(), str(exp), *flags))
@@ -90,6 +98,7 @@ class Launcher(View):
             self._adopt_experiment()
 
     def start(self) -> None:
+        """Starts the run that the form describes, in a process of its own."""
         with self._changing():
             self._launch(self._words())
 

@@ -137,14 +137,16 @@ def code_folders(node: Any) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def resume_command(path: Path, ranks: int, given: Sequence[str], config: Mapping[str, Any]) -> str:
-    """given: the arguments of `wb.train` that stood in for the config's own."""
+def resume_command(
+    path: Path, ranks: int, in_python: Sequence[str], config: Mapping[str, Any]
+) -> str:
+    """in_python: the arguments of `wb.train` that stood in for the config's own."""
     word = f"resume={path}"
     if not re.fullmatch(r"[\w./-]+", str(path), re.ASCII):
         word = 'resume="{}"'.format(str(path).replace('"', '\\"'))
     words = [word, *["trust=true"] * _needs_trust(config, path)]
-    if given:
-        return f"wb.train({', '.join([*map(repr, words), *(f'{name}=...' for name in given)])})"
+    if in_python:
+        return f"wb.train({', '.join([*map(repr, words), *(f'{name}=...' for name in in_python)])})"
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)] * (ranks > 1)
     return shlex.join([sys.executable, *launcher, "-m", "workbench.run", *words])
 

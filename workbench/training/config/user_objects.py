@@ -44,8 +44,8 @@ class UserObjects:
         if not isinstance(settings.schedule, dict):
             raise not_a_group("schedule", settings.schedule)
         if "_target_" not in settings.schedule:  # `auto`, which is the method's own
-            given = build_part("schedule", settings.schedule)
-            nodes["schedule"] = describe(schedules.make_schedule(given, method.default_schedule()))
+            own = build_part("schedule", settings.schedule)
+            nodes["schedule"] = describe(schedules.make_schedule(own, method.default_schedule()))
         return replace(settings, **nodes)
 
 
