@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import workbench as wb
 from tests.processes import TINY, python
@@ -12,20 +13,68 @@ from workbench._timing import interleave
 from workbench.backends import dense
 from workbench.benchmarks.case import Case
 from workbench.benchmarks.command import bench_command
+from workbench.benchmarks.logging_cost import RUNS
 from workbench.benchmarks.patterns import CURVE
 from workbench.benchmarks.rows import speed_row, tables
 from workbench.training.metrics.rivals import Rival
 
+# The most that each case can gain: the dense products that it does, over the work left in them.
+LIMITS = {
+    "2:4t forward, packed beforehand": 2,
+    **{f"{p} {w}, with packing": 2 for p in ("2:4t", "2:4") for w in ("forward", "input gradient")},
+    **{f"SemiSparse{kind}Linear forward + backward": 1.5 for kind in ("", "Activation")},
+    "forward + backward, 2:4t, SR-STE": 1.5,
+    "forward + backward, 2:4t, MVUE": 2,
+    **{
+        f"forward + backward, {mask}, fixed mask": limit
+        for mask, limit in {
+            **{"2:4t": 2, "2:4": 2, "1:4": 4, "64:2:8": 4, "90% block:4x4": 10},
+            **{"90% unstructured": 10, "95% unstructured": 20},
+        }.items()
+    },
+    "training step, 2:4t with SR-STE": 1.5,
+    "training step, 2:4t with a fixed mask": 2,
+    "training step, RigL at 90%": 10,
+    **{
+        f"3x3 convolution forward + backward, {mask}{layout}": limit
+        for mask, limit in {
+            "2:4t, SR-STE": 1.5,
+            "2:4t, fixed mask": 2,
+            "90%, fixed mask": 10,
+        }.items()
+        for layout in ("", ", channels last")
+    },
+    "inference, 2:4, loaded packed": 2,
+    "inference, 90% unstructured, loaded packed": 10,
+}
+
 
 def test_it_reports_every_case_as_a_table_and_as_json():
-    said = python("-m", "workbench.bench", "--quick", "--rounds", 2, "--threads", 1, "--json")
+    words = "--quick", "--rounds", 2, "--threads", 1, "--precision", "fp32", "--json"
+    said = python("-m", "workbench.bench", *words)
     results = json.loads(said.stdout)
-    assert results["environment"]["threads"] == 1 and len(results["speed"]) == 34
+    assert results["environment"]["threads"] == 1
+    assert {row["work"]: row["limit"] for row in results["speed"]} == pytest.approx(LIMITS)
+    lines = said.stderr.splitlines()
     for row in results["speed"]:
-        assert row["work"] in said.stderr and f"{row['speedup']:.2f}x" in said.stderr
-    assert results["memory"]["dense_mb"] > 0 and results["budget"][0]["budget"] in said.stderr
-    assert all(f"{row['share']:.2%}" in said.stderr for row in results["statistics"])
-    assert (len(results["masks"]), len(results["statistics"])) == (11, 5)
+        assert row["error"] < 1e-5
+        assert row["speedup"] == min(
+            r["speedup"] for r in row["rivals"] if r["precision"] == "fp32"
+        )
+        cells = row["work"], row["shape"], f"{row['ours_ms']:.4g}", f"{row['speedup']:.2f}x"
+        assert any(all(cell in line for cell in cells) for line in lines)
+    memory = results["memory"]
+    assert memory["ratio"] == memory["ours_mb"] / memory["dense_mb"] > 0
+    assert [row["budget"] for row in results["budget"]] == ["64 MB"] and "64 MB" in said.stderr
+    assert [row["pattern"] for row in results["masks"]] == [
+        *("2:4", "1:16", "64:2:8", "2:4t greedy", "2:4t best", "4:8t greedy", "4:8t best"),
+        *("unstructured", "block:4x4", "fan_in", "channel"),
+    ]
+    assert tuple(row["run"] for row in results["statistics"]) == RUNS
+    for row in results["statistics"]:
+        added, between_rows = row["row_ms"] - row["bare_row_ms"], row["interval"] * row["step_ms"]
+        assert row["share"] == pytest.approx(added / between_rows)
+        assert f"{row['share']:.2%}" in said.stderr
 
 
 @pytest.mark.parametrize("group", ["forward", "products", "layer", "patterns", "step"])
@@ -60,7 +109,16 @@ def test_json_through_a_link_leaves_the_link():
 
 def test_the_views_on_request(capsys):
     bench_command(["--quick", "--only", "views", "--json"])
-    assert len(json.loads(capsys.readouterr().out)["views"]) == 9
+    rows = json.loads(capsys.readouterr().out)["views"]
+    assert [row["work"] for row in rows] == [
+        "open a run of 100 steps",
+        *(
+            f"time slider, 64x64 by {colour}, {zoom}"
+            for colour in ("mask", "weight", "change", "flips")
+            for zoom in ("whole", "exact")
+        ),
+    ]
+    assert all(0 < row["ms"] <= row["slowest_ms"] and row["kb"] > 1 for row in rows)
 
 
 def test_ones_own_shape_pattern_and_experiment(capsys):
@@ -76,7 +134,21 @@ def test_the_plot_and_what_runs_on_request(capsys):
     words = "--quick --shape 32x32 --rounds 2 --only scaling auto --plot speed.png --json"
     bench_command(words.split())
     results = json.loads(capsys.readouterr().out)
-    assert (len(results["scaling"]), len(results["speed"])) == (6, 1 + len(CURVE))
+    changes = (
+        "10x the tokens",
+        "10x the weights, 64x160",
+        f"1 thread, not {torch.get_num_threads()}",
+    )
+    assert [(row["work"], row["change"]) for row in results["scaling"]] == [
+        (f"{mask}, fixed mask", change)
+        for mask in ("2:4t", "90% unstructured")
+        for change in changes
+    ]
+    step, *curve = results["speed"]
+    assert step["work"] == "step of +exp=smoke"
+    assert [row["work"] for row in curve] == [f"forward + backward, {own}" for own in CURVE]
+    densities = [0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0.02] * 2 + [1 / 2, 1 / 2, 1 / 4, 1 / 8, 1 / 16]
+    assert [1 / row["limit"] for row in curve] == pytest.approx(densities)
     assert Path("speed.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -120,7 +192,12 @@ def test_both_precisions_are_timed_where_bf16_is_faster(monkeypatch, capsys):
     words = "--quick --rounds 2 --tokens 128 --pattern 2:4t --json --only"
     bench_command([*words.split(), "layer", "patterns", "step", "convolution"])
     rows = json.loads(capsys.readouterr().out)["speed"]
-    assert [row["precision"] for row in rows].count("bf16") == len(rows) / 2 == 12
+    fp32, bf16 = (
+        [(row["work"], row["shape"]) for row in rows if row["precision"] == own]
+        for own in ("fp32", "bf16")
+    )
+    kinds = {"SemiSparseLinear", "forward", "training", "3x3"}
+    assert fp32 == bf16 and {work.split()[0] for work, _ in bf16} == kinds
     for row in rows:
         timed = {(rival["library"], rival["precision"]) for rival in row["rivals"]}
         assert ("oneDNN", "fp32") in timed and {own for _, own in timed} == {"fp32", "bf16"}

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests.processes import TINY
 from workbench.sparsity import methods, schedules
 from workbench.training.config.compose import compose_job, parse_request
 from workbench.training.config.describe import describe
+from workbench.training.config.settings import read_settings
 
 
 def experiment(text):
@@ -29,8 +31,18 @@ def test_each_method_and_schedule_has_a_config_with_its_python_defaults(group, b
 
 
 def test_the_methods_own_schedule_is_stored_in_full():
-    config = wb.train(*TINY, "method=gmp", "schedule.warmup=1").config
-    assert config["schedule"] == describe(wb.schedules.Cubic(warmup=1, refresh_every=0.01))
+    assert wb.train(*TINY, "method=gmp", "schedule.warmup=1").config["schedule"] == {
+        "_target_": "workbench.schedules.Cubic",
+        **{"end": 0.75, "initial": 0.0, "warmup": 1, "refresh_every": 0.01, "dense_finish": 0},
+    }
+
+
+def test_a_config_is_stored_with_the_keys_that_it_was_written_with():
+    config = compose_job(parse_request([]), ["~trainer.parallel", "~shrink", "~seed"])
+    settings = read_settings(config)
+    assert repr(settings.as_dict()) == repr(config)
+    assert replace(settings, seed=3).as_dict() == {**config, "seed": 3}
+    assert settings.as_dict(complete=True) == compose_job(parse_request([]), [])
 
 
 @pytest.mark.parametrize("pattern", ["2:4", "1:16", "4:2:8", "'2:4'", "2:4t"])
