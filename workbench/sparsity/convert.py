@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from workbench._errors import InputError, require_type
+from workbench._internals.torch import child_table
 from workbench.nn.modules.reclass import stock_class
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.selection.candidates import Use
@@ -41,7 +42,7 @@ def carry_out(model: nn.Module, planned: Mapping[nn.Module, Any]) -> nn.Module:
     for old, new in made.items():
         require_type(f"what {planned[old].__name__}.from_dense returns", new, nn.Module, "a Module")
     for parent in list(model.modules()) if made else ():
-        for name, child in list(parent._modules.items()):
+        for name, child in list(child_table(parent).items()):
             if child in made:
                 setattr(parent, name, made[child].train(child.training))
     return made.get(model, model)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from workbench._errors import TrainingError, require_choice, require_type
+from workbench._internals.torch import forget_compiled
 from workbench.backends.cuda import reuse
 from workbench.data._source import Batch, Split
 from workbench.sparsity.engine import shards
@@ -248,7 +249,7 @@ class Trainer:
         self._objective: Any = _Objective(self.model, self.task)
         if backend := self.settings.compile:
             # Or earlier models would use up the number of compilations that torch allows.
-            torch._dynamo.reset_code(_Objective.forward.__code__)
+            forget_compiled(_Objective.forward)
             if backend == cuda_graphs.CUDA_GRAPHS:
                 self._objective = torch.compile(self._objective, mode=cuda_graphs.CUDA_GRAPHS)
             else:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench._errors import InputError, name_of
+from workbench._internals.torch import ConvNd
 from workbench.patterns import NM
 from workbench.patterns._stack import as_stack, from_rows, rows
 
@@ -84,7 +85,7 @@ def _recurrent(module: nn.Module, own: list[str]) -> dict[str, Layout]:
 # For each kind, the layouts of a module that has parameters of these names.
 _STOCK: dict[type, Callable[[Any, list[str]], dict[str, Layout]]] = {
     nn.Linear: lambda module, own: {"weight": as_stack},
-    nn.modules.conv._ConvNd: lambda module, own: {
+    ConvNd: lambda module, own: {
         "weight": functools.partial(_convolution, module.groups, module.transposed)
     },
     nn.MultiheadAttention: lambda module, own: {

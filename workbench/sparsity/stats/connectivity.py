@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from workbench._internals.torch import ConvNd
 from workbench.nn.modules.reclass import stock_class
 from workbench.sparsity.selection.registry import EMBEDDINGS, layouts
 
@@ -190,7 +191,7 @@ def _keeps_batch(flatten: fx.Node, module: nn.Module | None) -> bool:
 
 
 def _is_convolution(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.conv._ConvNd)
+    return isinstance(module, ConvNd)
 
 
 def _sides(module: Any) -> tuple[int, int]:
