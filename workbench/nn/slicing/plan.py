@@ -31,7 +31,7 @@ WHOLE = SlicePlan()
 
 
 def make_plan(shape: ConvShape, args: OpArgs, scratch: Callable[[SlicePlan], int]) -> SlicePlan:
-    """What `spec` asks for, cut further until it fits the budget."""
+    """What `args` ask for, cut further until it fits the budget."""
     reduction, columns = ("outputs", "inputs") if args.transposed else ("inputs", "outputs")
     axis = {ROWS: "tokens", REDUCTION: reduction, COLUMNS: columns}.get(args.mode)
     asked = plan = _with(WHOLE, shape, axis, args.factor) if axis else WHOLE
