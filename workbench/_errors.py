@@ -5,10 +5,11 @@ import difflib
 import inspect
 import math
 import numbers
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from workbench._log import notices
 
 
 class WorkbenchError(Exception):
@@ -68,7 +69,7 @@ def warn(message: str) -> None:
 
 
 def say(progress: str) -> None:
-    print(f"workbench: {progress}", file=sys.stderr, flush=True)
+    notices.info(f"workbench: {progress}")
 
 
 @contextlib.contextmanager

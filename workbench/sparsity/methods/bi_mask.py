@@ -27,8 +27,7 @@ class BiMask(SRSTE):
 
     Args:
         decay: As for `SRSTE`.
-        mvue: As for `STE`.
-        score: As for `STE`.
+        mvue, score: As for `STE`.
         permute_every: How often random orders of the outputs challenge the present one.
         candidates: How many of them do.
 

@@ -30,8 +30,7 @@ class Decaying(STE):
     Args:
         shape: "linear" or "exponential".
         duration: The steps that the fade takes, or its fraction of the sparse phase.
-        mvue: As for `STE`.
-        score: As for `STE`.
+        mvue, score: As for `STE`.
 
     Example:
         >>> method = wb.methods.Decaying("exponential", duration=0.5)

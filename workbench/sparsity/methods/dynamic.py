@@ -105,8 +105,7 @@ class SET(RigL):
     """Drops the smallest weights, and grows as many at random in other places.
 
     Args:
-        drop_fraction: As for `RigL`.
-        drop: As for `RigL`.
+        drop_fraction, drop: As for `RigL`.
         grow: As for `RigL`. What has just been dropped grows only if nothing else is free.
 
     Example:
@@ -129,9 +128,7 @@ class SRigL(RigL):
     """RigL with the same number of weights for every live neuron. It needs pattern `fan_in`.
 
     Args:
-        drop_fraction: As for `RigL`.
-        drop: As for `RigL`.
-        grow: As for `RigL`.
+        drop_fraction, drop, grow: As for `RigL`.
         min_salient: A weight is salient if RigL would keep or grow it. A neuron with fewer than
             this times the fan-in is removed, except in the last layer, and the rest share its
             weights.

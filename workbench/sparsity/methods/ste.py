@@ -55,8 +55,7 @@ class SRSTE(STE):
 
     Args:
         decay: This times the pruned weights joins the gradient once a step, after any clipping.
-        mvue: As for `STE`.
-        score: As for `STE`.
+        mvue, score: As for `STE`.
 
     Example:
         >>> method = wb.methods.SRSTE(decay=6e-5)

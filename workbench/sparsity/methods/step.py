@@ -21,8 +21,7 @@ class STEP(STE):
     Args:
         earliest: The switch comes after this.
         latest: It comes here, if not before.
-        mvue: As for `STE`.
-        score: As for `STE`.
+        mvue, score: As for `STE`.
 
     Example:
         >>> method = wb.methods.STEP(earliest=0.2, latest=0.4)
