@@ -17,6 +17,7 @@ dependencies:
   - pillow
   - plotly>=6
   - safetensors
+  - scipy
   - tqdm
   - pip
   - pip:

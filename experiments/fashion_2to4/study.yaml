@@ -7,6 +7,7 @@ arms:
   SR-STE: method=sr_ste
   fixed mask: method=magnitude
 seeds: [0, 1, 2]
+compare: {metric: test/accuracy, against: [dense]}
 figure:
   - {x: speed/vs_dense, y: test/accuracy}
 tiny: model.hidden=[16,8] trainer.steps=2 trainer.batch_size=64

@@ -1,7 +1,7 @@
 format: 1
 common: >
   +exp=fashion_dense model.hidden=[300,100] model.dropout=0 task.label_smoothing=0
-  optimizer.weight_decay=0 pattern=unstructured
+  optimizer.weight_decay=0 pattern=unstructured allocation=uniform
   trainer.steps=1200 trainer.batch_size=128 trainer.eval_every=1.0 trainer.checkpoint_every=1.0
   trainer.compare_dense=false trainer.progress=false wandb.mode=disabled
   backend=cpu trainer.device=cpu trainer.threads=1 hydra/launcher=joblib
@@ -20,6 +20,8 @@ seeds: [0, 1, 2]
 tune:
   over: optimizer.lr=0.0012,0.004,0.012
   maximise: eval/accuracy
+  seeds: 1
+compare: {metric: test/accuracy, against: [re-initialised, dense]}
 figure:
   - {x: mask/sparsity, y: test/accuracy, x_scale: logit, arms: [rewound, re-initialised], level: dense}
 tiny: model.hidden=[16,8] trainer.steps=16 trainer.log_every=1.0 optimizer.lr=0.004

@@ -18,6 +18,7 @@ arms:
   block:4x4: pattern=block:4x4 sparsity=0.5
   channel: pattern=channel sparsity=0.5
 seeds: [0, 1, 2]
+compare: {metric: test/accuracy, against: [dense, "4:8", "2:4", 2:4t]}
 figure:
   - {title: just pruned, x: speed/vs_dense, y: pruned/accuracy}
   - {title: after 40 more steps, x: speed/vs_dense, y: test/accuracy}

@@ -16,6 +16,8 @@ seeds: [0, 1, 2]
 tune:
   over: optimizer.lr=0.003,0.01,0.03
   maximise: eval/accuracy
+  seeds: 1
+compare: {metric: test/accuracy, against: [SNIP, dense]}
 figure:
   - {title: accuracy, x: sparsity, y: test/accuracy, x_scale: logit, level: dense}
   - title: layers with no weight left, of three

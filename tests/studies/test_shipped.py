@@ -13,6 +13,7 @@ from tests.studies.test_study import table
 from workbench.studies.cases import cases_of
 from workbench.studies.command import study_command
 from workbench.studies.design import read_design
+from workbench.studies.differences import differences
 from workbench.training.config.compose import parse_request
 from workbench.training.sweep.multirun import for_launcher
 
@@ -51,3 +52,7 @@ def test_the_results_hold_every_case_and_seed(folder):
     readme = (folder / "README.md").read_text()
     assert f"python -m workbench.study experiments/{folder.name}" in readme
     assert "(figure.png)" in readme
+    if design.comparison:
+        stored = [float(row["difference"]) for row in table(folder / "differences.csv")]
+        again = [row["difference"] for row in differences(design.comparison, cases, rows)]
+        assert stored == pytest.approx(again, rel=1e-4, abs=1e-4) and stored

@@ -1,4 +1,5 @@
 import csv
+import math
 import re
 import sys
 from pathlib import Path
@@ -49,7 +50,10 @@ def test_each_case_runs_every_seed_at_its_best_candidate(goal, pick):
         words = "method=magnitude", "sparsity=0.9", f"optimizer.lr={rate}", f"seed={seed}"
         return alone(*words).summary["metrics"]
 
-    best = pick(("0.001", "0.03"), key=lambda rate: metrics(rate, 3)["eval/loss"])
+    def mean(rate):
+        return (metrics(rate, 3)["eval/loss"] + metrics(rate, 4)["eval/loss"]) / 2
+
+    best = pick(("0.001", "0.03"), key=mean)
     rows = table("mine/results.csv")
     assert [(row["arm"], row["sparsity"], row["seed"]) for row in rows] == [
         (arm, sparsity, seed)
@@ -61,7 +65,63 @@ def test_each_case_runs_every_seed_at_its_best_candidate(goal, pick):
     trials = table("mine/tuning.csv")
     assert len(trials) == 4 and not any(key.startswith("test/") for key in trials[0])
     assert [row["optimizer.lr"] for row in trials[2:] if row["chosen"] == "True"] == [best]
-    assert len(wb.runs("runs/mine")) == 2 * 3 + 2
+    (chosen,) = (row for row in trials[2:] if row["chosen"] == "True")
+    assert float(chosen["eval/loss"]) == pytest.approx(mean(best), rel=1e-5)
+    assert len(wb.runs("runs/mine")) == 2 * 4 + 2
+
+
+class Bowl:
+    """A callback whose metric is least at `best`, but for a dip that only seed 0 has."""
+
+    def __init__(self, value, best):
+        if value > 50:
+            raise ValueError("too large")
+        self.value, self.best = value, best
+
+    def on_evaluation(self, event):
+        lucky = self.value == 1 and wb.load_run(event.path).config["seed"] == 0
+        event.metrics["eval/bowl"] = abs(math.log2(self.value / self.best)) - 1.5 * lucky
+
+
+@pytest.mark.parametrize(
+    ("best", "options", "tried", "chosen", "at_edge"),
+    [
+        (2, {}, ["1", "2", "4"], "2", False),
+        (2, {"seeds": 1}, ["1", "2", "4"], "1", True),
+        (8, {"widen": 5}, ["1", "2", "4", "8", "16"], "8", False),
+        (32, {"widen": 1}, ["1", "2", "4", "8"], "8", True),
+        (128, {"widen": 9, "seeds": 1}, ["1", "2", "4", "8", "16", "32"], "32", True),
+    ],
+)
+def test_the_grid_widens_at_an_edge_or_says_so(capsys, best, options, tried, chosen, at_edge):
+    bowl = f"++callbacks={{bowl:{{_target_:{__name__}.Bowl,value:1,best:{best}}}}}"
+    tune = {"over": "callbacks.bowl.value=1,2,4", "minimise": "eval/bowl", **options}
+    write(common=f"{COMMON} trainer.steps=1 {bowl}", seeds=[0, 1], tune=tune)
+    study_command(["mine"])
+    trials = table("mine/tuning.csv")
+    assert [row["callbacks.bowl.value"] for row in trials] == tried
+    (row,) = (row for row in trials if row["chosen"] == "True")
+    assert (row["callbacks.bowl.value"], row["edge"]) == (chosen, "callbacks.bowl.value" * at_edge)
+    assert (f"\n  dense: callbacks.bowl.value={chosen}" in capsys.readouterr().err) == at_edge
+    assert [row["status"] for row in table("mine/results.csv")] == ["finished"] * 2
+
+
+def test_each_difference_is_paired_by_seed_and_by_what_both_arms_sweep():
+    arms = {"dense": "method=dense", "fixed": "method=static sparsity=0.5,0.9"}
+    arms["pruned"] = "method=magnitude sparsity=0.5,0.9"
+    write(arms=arms, seeds=[0, 1], compare={"metric": "test/loss", "against": ["fixed", "dense"]})
+    study_command(["mine"])
+    rows = table("mine/differences.csv")
+    assert [(row["arm"], row["sparsity"], row["against"]) for row in rows[2:]] == [
+        *(("pruned", own, f"fixed sparsity={own}") for own in ("0.5", "0.9")),
+        *((arm, own, "dense") for arm in ("fixed", "pruned") for own in ("0.5", "0.9")),
+    ]
+    losses = [float(row["test/loss"]) for row in table("mine/results.csv")]
+    first, second = losses[8] - losses[4], losses[9] - losses[5]
+    # With one degree of freedom, Student's distribution is Cauchy's.
+    mean, reach = (first + second) / 2, math.tan(0.475 * math.pi) * abs(first - second) / 2
+    found = [float(rows[3][key]) for key in ("low", "difference", "high")]
+    assert found == pytest.approx([mean - reach, mean, mean + reach], abs=2e-4)
 
 
 def test_an_arm_goes_on_from_another_arms_run_of_its_seed(capsys):
@@ -127,6 +187,9 @@ def test_a_candidate_that_diverges_loses_and_a_case_that_fails_keeps_the_old_res
         ({"arms": {"a": None, "b": "init_from=$a trainer.stpes=3"}}, "'trainer.steps'"),
         ({"tune": {"over": "seed=1", "maximise": "test/accuracy"}}, "only a validation metric"),
         ({"tune": {"over": "optimizer.lr=1,2"}}, "either `maximise` or `minimise`"),
+        ({"tune": {"over": "a=1,2", "minimise": "eval/loss", "widen": -1}}, "widen must be"),
+        ({"compare": {"metric": "test/loss", "against": "dens"}}, "Did you mean 'dense'"),
+        ({"compare": {"against": "dense"}}, "compare: metric must be"),
         ({"figure": [{"x": "step"}]}, "panel 1: y must be"),
         ({"figure": [{"x": "step", "y": "y", "level": "dens"}]}, "Did you mean 'dense'"),
         ({"figure": [{"x": "step", "y": "y", "y_range": [1]}]}, "two numbers"),

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workbench._errors import InputError, TrainingError, needing_extra
-from workbench.studies import results
+from workbench._log import notices
+from workbench.studies import grid, results
 from workbench.studies.cases import cases_of, merged
 from workbench.studies.design import AXES_OF_CURVES, Design, checked_seeds, read_design
 from workbench.studies.runner import Outcome, run_cases
@@ -28,8 +29,9 @@ def study_command(words: Sequence[str]) -> None:
         raise InputError(f"--tiny needs the key `tiny` in the study of {design.folder}.")
     if any(key_of(word) in ("out", "resume") for word in options.overrides):
         raise InputError("a study's runs go where --out says, and the same command resumes them.")
-    if design.panels:
-        _require_matplotlib()
+    for package, needed in (("matplotlib", design.panels), ("scipy", design.comparison)):
+        if needed:
+            _require(package)
 
     overrides = merged(design.tiny if options.tiny else [], options.overrides, [_out(out)])
     replaced = "hydra/launcher" in map(key_of, overrides)  # and with it, the launcher's options
@@ -53,6 +55,7 @@ def study_command(words: Sequence[str]) -> None:
     rows = list(results.over_seeds(outcomes, seeds))
     print(f"\n{name}: mean ± standard deviation over seeds\n{sweep_table.as_text(rows)}")
     files = _write(design, outcomes, seeds, out)
+    _say_edges(outcomes)
     if failed := [str(o.case) for o in outcomes if not all(map(o.run, seeds))]:
         raise TrainingError(
             f"not every seed has finished for {'; '.join(failed)}. What has is in {out}, and the "
@@ -84,10 +87,10 @@ def _out(folder: Path) -> str:
     return "out='" + str(folder).replace("'", r"\'") + "'"
 
 
-def _require_matplotlib() -> None:
+def _require(package: str) -> None:
     try:
-        with needing_extra("studies", "a study's figure"):
-            importlib.import_module("matplotlib")
+        with needing_extra("studies", "this study"):
+            importlib.import_module(package)
     except ModuleNotFoundError as error:
         raise InputError(str(error)) from None
 
@@ -97,18 +100,40 @@ def _write(
 ) -> list[Path]:
     over_time = {panel.y for panel in design.panels if panel.x in AXES_OF_CURVES}
     shown = {name for panel in design.panels for name in (panel.x, panel.y, *panel.where)}
-    tuning = results.trials(outcomes, seeds[0], design.tuning.metric) if design.tuning else []
+    compared = {design.comparison.metric} if design.comparison else set()
+    tuning = results.trials(outcomes, seeds, design.tuning) if design.tuning else []
     tables = {
-        out / "results.csv": (last := results.results(outcomes, seeds, shown - over_time)),
+        out / "results.csv": (
+            last := results.results(outcomes, seeds, shown - over_time | compared)
+        ),
         out / "curves.csv": (curves := results.curves(outcomes, seeds, over_time)),
         out / "tuning.csv": tuning,
     }
     files = [path for path, rows in tables.items() if rows]
     for path in files:
         results.write_table(tables[path], path)
-    if design.panels and any(row["status"] == "finished" for row in last):
+    cases, finished = [own.case for own in outcomes], any(r["status"] == "finished" for r in last)
+    if design.comparison and finished:
+        from workbench.studies.differences import differences
+
+        files.append(out / "differences.csv")
+        results.write_table(differences(design.comparison, cases, last), files[-1])
+    if design.panels and finished:
         from workbench.studies.figure import draw
 
         files.append(out / "figure.png")
-        draw(design.panels, [outcome.case for outcome in outcomes], last, curves, files[-1])
+        draw(design.panels, cases, last, curves, files[-1])
     return files
+
+
+def _say_edges(outcomes: Sequence[Outcome]) -> None:
+    found = [
+        f"\n  {own.case}: {key}={own.tuned[key]}"
+        for own in outcomes
+        for key in (() if own.chosen is None else grid.edges(own.case, own.chosen))
+    ]
+    if found:
+        notices.warning(
+            "\nWARNING: the best value lies at an edge of the grid, so a better one may lie beyond "
+            f"it. Add values to `tune.over`, or raise `tune.widen`.{''.join(found)}"
+        )

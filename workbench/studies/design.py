@@ -13,6 +13,7 @@ from workbench.training.config.yaml_files import choices, read_file
 
 FORMAT = 1
 AXES_OF_CURVES = ("step", "seconds")
+_KEYS = ("format", "common", "arms", "seeds", "tune", "compare", "figure", "tiny")
 _SCALES = ("linear", "log", "logit")
 
 
@@ -21,6 +22,14 @@ class Tuning:
     over: list[str]
     metric: str
     sign: int  # 1 if more is better
+    seeds: int | None = None  # how many of the study's choose; by default, all
+    widen: int = 0  # how often a case's grid may grow at an edge
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    against: list[str]
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class Design:
     tuning: Tuning | None
     panels: list[Panel]
     tiny: list[str]
+    comparison: Comparison | None
 
 
 def read_design(path: Path) -> Design:
@@ -56,7 +66,7 @@ def read_design(path: Path) -> Design:
         path = found[0]
     node = read_file(path)
     with about(str(path)):
-        _require_keys(node, ("format", "common", "arms", "seeds", "tune", "figure", "tiny"))
+        _require_keys(node, _KEYS)
         if str(node.get("format", FORMAT)) != str(FORMAT):
             raise other_format("it", node["format"], FORMAT)
         arms = _arms(node.get("arms"))
@@ -70,6 +80,7 @@ def read_design(path: Path) -> Design:
             None if node.get("tune") is None else _tuning(node["tune"]),
             [_panel(number, own, arms) for number, own in enumerate(panels, 1)],
             _words("tiny", node.get("tiny")),
+            None if node.get("compare") is None else _comparison(node["compare"], arms),
         )
 
 
@@ -108,12 +119,27 @@ def _arms(node: Any) -> dict[str, list[str]]:
 
 def _tuning(node: Any) -> Tuning:
     with about("tune"):
-        _require_keys(node, ("over", "maximise", "minimise"))
-        if len(goals := [key for key in node if key != "over"]) != 1 or not node.get("over"):
+        _require_keys(node, ("over", "maximise", "minimise", "seeds", "widen"))
+        if len(goals := [key for key in node if key.endswith("ise")]) != 1 or not node.get("over"):
             raise InputError("give `over`, and either `maximise` or `minimise`.")
         if not str(metric := node[goals[0]]).startswith("eval/"):
             raise InputError(f"only a validation metric, eval/..., may choose, and not {metric!r}.")
-        return Tuning(_words("over", node["over"]), metric, 1 if goals == ["maximise"] else -1)
+        if (seeds := node.get("seeds")) is not None:
+            require_int("seeds", seeds)
+        require_int("widen", widen := node.get("widen", 0), least=0)
+        sign = 1 if goals == ["maximise"] else -1
+        return Tuning(_words("over", node["over"]), metric, sign, seeds, widen)
+
+
+def _comparison(node: Any, arms: Mapping[str, Any]) -> Comparison:
+    with about("compare"):
+        _require_keys(node, ("metric", "against"))
+        require_type("metric", node.get("metric"), str, "the name of a metric")
+        against = node.get("against")
+        against = list(map(str, against if isinstance(against, list) else [against]))
+        for arm in against:
+            require_choice("arm", arm, arms)
+        return Comparison(node["metric"], against)
 
 
 def _panel(number: int, node: Any, arms: Mapping[str, Any]) -> Panel:

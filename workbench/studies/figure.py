@@ -13,7 +13,7 @@ from workbench._errors import about, require_choice
 from workbench._files import open_atomically
 from workbench.studies.cases import Case
 from workbench.studies.design import AXES_OF_CURVES, Panel
-from workbench.studies.results import Record
+from workbench.studies.results import Record, rows_of
 from workbench.views.charts import COLOURS, GREY
 from workbench.views.filters import same_value
 from workbench.views.paper import as_text
@@ -56,7 +56,7 @@ def _draw_panel(axes: Any, panel: Panel, cases: Sequence[Case], table: Sequence[
     table = [row for row in table if panel.y in row]
     for style, arm in enumerate(dict.fromkeys(case.arm for case in cases)):
         wanted = (case for case in cases if case.arm == arm and _is_wanted(case, panel))
-        groups = [(case, own) for case in wanted if (own := _rows_of(case, table))]
+        groups = [(case, own) for case in wanted if (own := rows_of(case, table))]
         colour = _COLOURS[style % len(_COLOURS)]
         if arm == panel.level:
             for dash, (case, own) in enumerate(groups):
@@ -76,11 +76,6 @@ def _draw_panel(axes: Any, panel: Panel, cases: Sequence[Case], table: Sequence[
 def _is_wanted(case: Case, panel: Panel) -> bool:
     """An arm that does not sweep a key passes any test of it."""
     return all(same_value(case.settings.get(key, v), v) for key, v in panel.where.items())
-
-
-def _rows_of(case: Case, table: Iterable[Record]) -> list[Record]:
-    name = {"arm": case.arm, **case.settings}.items()
-    return [row for row in table if name <= row.items()]
 
 
 def _moments(values: Iterable[Any]) -> tuple[float, float]:

@@ -3,12 +3,14 @@
 import csv
 import io
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from workbench._files import write_atomically
-from workbench.studies.design import FORMAT
+from workbench.studies import grid
+from workbench.studies.cases import Case
+from workbench.studies.design import FORMAT, Tuning
 from workbench.studies.runner import Outcome
 from workbench.tracking.configs import flattened
 from workbench.tracking.run import Run
@@ -36,15 +38,21 @@ def results(outcomes: Sequence[Outcome], seeds: Sequence[int], extra: set[str]) 
     return rows
 
 
-def trials(outcomes: Sequence[Outcome], seed: int, metric: str) -> list[Record]:
+def trials(outcomes: Sequence[Outcome], seeds: Sequence[int], tuning: Tuning) -> list[Record]:
     """A row for each candidate of each case that was tuned."""
     rows = []
     for outcome in (own for own in outcomes if len(own.case.candidates) > 1):
         for candidate, (tuned, _) in enumerate(outcome.case.candidates):
-            run = outcome.run(seed, candidate)
-            score = {metric: run.summary["metrics"][metric] if run else None}
-            rows.append(_named(outcome) | tuned | score | {"chosen": candidate == outcome.chosen})
+            chosen = candidate == outcome.chosen
+            edge = " ".join(grid.edges(outcome.case, candidate)) if chosen else ""
+            score = {tuning.metric: outcome.score(candidate, seeds, tuning)}
+            rows.append(_named(outcome) | tuned | score | {"chosen": chosen, "edge": edge})
     return rows
+
+
+def rows_of(case: Case, table: Iterable[Record]) -> list[Record]:
+    name = {"arm": case.arm, **case.settings}.items()
+    return [row for row in table if name <= row.items()]
 
 
 def curves(outcomes: Sequence[Outcome], seeds: Sequence[int], metrics: set[str]) -> list[Record]:
@@ -92,7 +100,8 @@ def _history(run: Run) -> list[Record]:
 def write_table(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
     """The columns that name a row come first, and then the metrics."""
     names = dict.fromkeys(key for row in rows for key in row)
-    last = ("seed", "status", "step", "seconds", "chosen")
+    last: tuple[str, ...] = ("seed", "status", "step", "seconds", "chosen", "edge")
+    last += ("against", "metric", "seeds", "difference", "low", "high")
     columns = sorted(names, key=lambda key: 2 if "/" in key else key in last)
     text = io.StringIO()
     writer = csv.DictWriter(text, [*columns, "format"], lineterminator="\n")

@@ -1,16 +1,18 @@
 """Runs a study's cases, in as few sweeps as tuning and the arms' needs allow."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from workbench._errors import InputError, about
+from workbench.studies import grid
 from workbench.studies.cases import Case
 from workbench.studies.design import Tuning
 from workbench.tracking.run import Run
 from workbench.training.config.compose import Request
-from workbench.training.launch import resolve
+from workbench.training.launch import check, resolve
 from workbench.training.sweep.multirun import run_jobs
 
 
@@ -22,6 +24,7 @@ class Outcome:
     # By candidate and seed. A job that did not finish has None.
     runs: dict[tuple[int | None, int], Run | None] = field(default_factory=dict)
     chosen: int | None = None
+    widened: int = 0
     over: bool = False
 
     @property
@@ -33,12 +36,24 @@ class Outcome:
         """If it has finished. By default, that of the chosen candidate."""
         return self.runs.get((self.chosen if candidate is None else candidate, seed))
 
+    def score(self, candidate: int, seeds: Sequence[int], tuning: Tuning) -> float | None:
+        """The mean over the seeds that choose. None if it diverged or failed on one."""
+        values = []
+        for seed in seeds[: tuning.seeds]:
+            if (run := self.run(seed, candidate)) is None:
+                return None
+            if tuning.metric not in (metrics := run.summary["metrics"]):
+                there = ", ".join(name for name in metrics if name.startswith("eval/"))
+                raise InputError(f"tune: {self.case} has no {tuning.metric}, only {there}.")
+            values.append(metrics[tuning.metric])
+        return mean if math.isfinite(mean := sum(values) / len(values)) else None
+
 
 def run_cases(
     cases: Sequence[Case], seeds: Sequence[int], tuning: Tuning | None, request: Request
 ) -> list[Outcome]:
-    """Each candidate is tried on the first seed, and the best then runs on the others. The request
-    holds the launcher's settings."""
+    """Each candidate is tried on the seeds that choose, and the best then runs on any others. The
+    request holds the launcher's settings."""
     _check(cases, seeds[0], request)
     outcomes = [Outcome(c, chosen=0 if len(c.candidates) == 1 else None) for c in cases]
     of_arm = {outcome.case.arm: outcome for outcome in outcomes}
@@ -48,15 +63,14 @@ def run_cases(
         due = [
             (outcome, candidate, seed)
             for outcome in ready
-            for candidate, seed in _due(outcome, seeds)
+            for candidate, seed in _due(outcome, seeds, tuning)
             if all(of_arm[arm].run(seed) for arm in outcome.case.needs)
         ]
         for (outcome, candidate, seed), run in zip(due, _launch(due, of_arm, request), strict=True):
             outcome.runs[candidate, seed] = run
         for outcome in ready:
             if outcome.chosen is None and tuning:
-                outcome.chosen = _best(outcome, seeds[0], tuning)
-                outcome.over = outcome.chosen is None
+                _choose(outcome, seeds, tuning, of_arm, request)
             else:
                 outcome.over = True
     return outcomes
@@ -69,10 +83,18 @@ def _check(cases: Sequence[Case], seed: int, request: Request) -> None:
             resolve(request, case.overrides(0, seed, lambda arm: arm))
 
 
-def _due(outcome: Outcome, seeds: Sequence[int]) -> list[tuple[int, int]]:
+def _due(outcome: Outcome, seeds: Sequence[int], tuning: Tuning | None) -> list[tuple[int, int]]:
     if outcome.chosen is None:
-        return [(candidate, seeds[0]) for candidate in range(len(outcome.case.candidates))]
-    return [key for seed in seeds if (key := (outcome.chosen, seed)) not in outcome.runs]
+        choosing = seeds[: tuning.seeds if tuning else None]
+        wanted = list(itertools.product(range(len(outcome.case.candidates)), choosing))
+    else:
+        wanted = [(outcome.chosen, seed) for seed in seeds]
+    return [key for key in wanted if key not in outcome.runs]
+
+
+def _overrides(case: Case, candidate: int, seed: int, of_arm: dict[str, Outcome]) -> list[str]:
+    origins = {arm: str(run.path) for arm in case.needs if (run := of_arm[arm].run(seed))}
+    return case.overrides(candidate, seed, origins.__getitem__)
 
 
 def _launch(
@@ -81,8 +103,7 @@ def _launch(
     overrides, names = [], []
     for outcome, candidate, seed in due:
         case = outcome.case
-        origins = {arm: str(run.path) for arm in case.needs if (run := of_arm[arm].run(seed))}
-        overrides.append(case.overrides(candidate, seed, origins.__getitem__))
+        overrides.append(_overrides(case, candidate, seed, of_arm))
         tuned = case.candidates[candidate][0]
         names.append({"arm": case.arm, **case.settings, **tuned, "seed": str(seed)})
     if not due:
@@ -92,14 +113,27 @@ def _launch(
     return [None if job.number in failed else Run(job.path) for job in jobs]
 
 
-def _best(outcome: Outcome, seed: int, tuning: Tuning) -> int | None:
-    """A candidate that diverged or failed has lost. In a tie, the first wins."""
-    scores = {}
-    for candidate in range(len(outcome.case.candidates)):
-        if (run := outcome.run(seed, candidate)) is not None:
-            if tuning.metric not in (metrics := run.summary["metrics"]):
-                there = ", ".join(name for name in metrics if name.startswith("eval/"))
-                raise InputError(f"tune: {outcome.case} has no {tuning.metric}, only {there}.")
-            if math.isfinite(metrics[tuning.metric]):
-                scores[candidate] = tuning.sign * metrics[tuning.metric]
-    return max(scores, key=scores.__getitem__, default=None)
+def _choose(
+    outcome: Outcome,
+    seeds: Sequence[int],
+    tuning: Tuning,
+    of_arm: dict[str, Outcome],
+    request: Request,
+) -> None:
+    """Takes the best candidate, or adds those beyond it at an edge. In a tie, the first wins."""
+    case, tried = outcome.case, len(outcome.case.candidates)
+    scores = {own: outcome.score(own, seeds, tuning) for own in range(tried)}
+    finite = {own: tuning.sign * score for own, score in scores.items() if score is not None}
+    if (best := max(finite, key=finite.__getitem__, default=None)) is None:
+        outcome.over = True
+        return
+    for key, value in grid.edges(case, best).items() if outcome.widened < tuning.widen else ():
+        if value is not None:
+            case.candidates.append(grid.candidate_at(case, best, key, value))
+            try:
+                words = _overrides(case, -1, seeds[0], of_arm)
+                check(dataclasses.replace(resolve(request, words), out=None))
+            except InputError:  # the key takes no such value, so the edge stays and is reported
+                case.candidates.pop()
+    outcome.widened += 1
+    outcome.chosen = best if len(case.candidates) == tried else None
