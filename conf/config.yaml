@@ -13,7 +13,7 @@ name: run
 pattern: "2:4t"
 sparsity: null
 algorithm: null
-allocation: uniform
+allocation: auto
 permute: false
 layers: null
 exclude: auto

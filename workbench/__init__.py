@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from workbench import _old_names, methods, nn, patterns, schedules
+from workbench import _old_names, allocations, methods, nn, patterns, schedules
 from workbench._errors import (
     BackendError,
     InputError,
@@ -65,6 +65,7 @@ __all__ = [
     "WorkbenchWarning",
     "__version__",
     "add_supported_layer",
+    "allocations",
     "callbacks",
     "check_mask",
     "compare",

@@ -15,50 +15,69 @@ from workbench.sparsity.methods.ste import SRSTE, STE
 
 # Each method's file imports, from this module, names that stand above it.
 # isort: split
+from workbench.sparsity.methods.adaptive import AST
+from workbench.sparsity.methods.alps import ALPS
 from workbench.sparsity.methods.at_initialisation import SNIP, GraSP, SynFlow
 from workbench.sparsity.methods.bi_mask import BiMask
+from workbench.sparsity.methods.cht import CHT
 from workbench.sparsity.methods.decaying import Decaying
 from workbench.sparsity.methods.dense import Dense
 from workbench.sparsity.methods.dynamic import SET, RigL, SRigL
+from workbench.sparsity.methods.granet import GraNet
 from workbench.sparsity.methods.maskllm import MaskLLM
+from workbench.sparsity.methods.mest import MEST
+from workbench.sparsity.methods.movement import Movement
+from workbench.sparsity.methods.proxsparse import ProxSparse
 from workbench.sparsity.methods.retraining import ACDC, ASP, IMP
+from workbench.sparsity.methods.ria import RIA
 from workbench.sparsity.methods.s_ste import SSTE
 from workbench.sparsity.methods.slope import SLoPe
+from workbench.sparsity.methods.soft_threshold import STR
 from workbench.sparsity.methods.sparsegpt import SparseGPT
 from workbench.sparsity.methods.step import STEP
+from workbench.sparsity.methods.top_kast import TopKAST
 from workbench.sparsity.methods.wanda import Wanda
 
 _BUILT_IN: list[type[Method]] = [
     *(Dense, Magnitude, Static, ASP),
-    *(STE, SRSTE, SSTE, STEP, Decaying, BiMask, SLoPe),
-    *(GMP, ACDC, IMP),
-    *(SET, RigL, SRigL),
+    *(STE, SRSTE, SSTE, STEP, Decaying, BiMask, SLoPe, AST),
+    *(GMP, ACDC, IMP, GraNet, Movement, STR),
+    *(SET, RigL, SRigL, MEST, CHT, TopKAST),
     *(SNIP, GraSP, SynFlow),
-    *(Wanda, SparseGPT, MaskLLM),
+    *(Wanda, RIA, SparseGPT, ALPS, MaskLLM, ProxSparse),
 ]
 _BY_NAME.update((cls.name, cls) for cls in _BUILT_IN)
 
 __all__ = [
     "ACDC",
+    "ALPS",
     "ASP",
+    "AST",
+    "CHT",
     "GMP",
     "IMP",
+    "MEST",
+    "RIA",
     "SET",
     "SNIP",
     "SRSTE",
     "SSTE",
     "STE",
     "STEP",
+    "STR",
     "Backward",
     "BiMask",
     "Decaying",
     "Dense",
+    "GraNet",
     "GraSP",
     "LayerView",
     "Layers",
     "Magnitude",
     "MaskLLM",
     "Method",
+    "Movement",
+    "ProxSparse",
     "Reweighted",
     "RigL",
     "SLoPe",
@@ -68,6 +87,7 @@ __all__ = [
     "Static",
     "SynFlow",
     "Timeline",
+    "TopKAST",
     "Traits",
     "Wanda",
     "demoted",

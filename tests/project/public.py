@@ -9,6 +9,7 @@ MODULES = [
     "workbench",
     *(f"workbench.{name}" for name in ("methods", "patterns", "schedules", "nn", "models", "data")),
     *(f"workbench.{name}" for name in ("tasks", "callbacks", "lr_schedules", "parity", "export")),
+    "workbench.allocations",
 ]
 # Users are handed these, and never call their constructors.
 MADE_BY_THE_LIBRARY = {"Sparsifier", "LayerView", "Layers", "Timeline"}

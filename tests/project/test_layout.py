@@ -43,7 +43,7 @@ def test_folders_import_only_downward():
             ours = {name.split(".")[1] for name in imported(path) if name.startswith("workbench.")}
             upward = {name for name in ours if not name.startswith("_")} - {*FOLDERS[: height + 1]}
             if path in METHOD_FILES or height > FOLDERS.index("sparsity"):
-                upward -= {"methods", "schedules"}  # the public face of that folder
+                upward -= {"allocations", "methods", "schedules"}  # the public face of that folder
             assert not upward, f"{path} imports {upward}"
 
 

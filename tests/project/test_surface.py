@@ -12,6 +12,9 @@ from tests.processes import CHECKOUT
 from tests.project import surface
 from tests.project.public import MODULES, functions_and_classes, parameters
 
+# "uniform" gave a method another result than its paper's. docs/methods.md has the way back.
+CORRECTED = ["workbench.sparsify(allocation): Parameter default was changed"]
+
 
 @pytest.fixture(scope="module")
 def present():
@@ -19,7 +22,7 @@ def present():
 
 
 def test_nothing_that_was_released_is_broken(present):
-    assert surface.breakages(surface.read(), present) == []
+    assert surface.breakages(surface.read(), present) == CORRECTED
 
 
 def test_the_source_is_read_as_python_runs_it(present):

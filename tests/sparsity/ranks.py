@@ -19,7 +19,7 @@ def run(wrap, x, method, pattern="2:4t", **options):
     model = mlp(16, 10, 6)  # each rank's 5 rows cut through a tile
     wrapped = wrap(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
-    if method == "step":
+    if method in ("step", "ast"):
         optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
     sparsifier = wb.sparsify(
         model, optimizer, method, pattern, backend="cpu", total_steps=5, **options
@@ -56,9 +56,12 @@ if __name__ == "__main__":
     x = torch.randn(8, 16, generator=torch.Generator().manual_seed(1))
     ranked = {"pattern": "unstructured", "sparsity": 0.6, "allocation": "global"}
     for method, options in (
-        *((method, {}) for method in ("magnitude", wb.methods.SRSTE(0.1), "step")),
+        *((method, {}) for method in ("magnitude", wb.methods.SRSTE(0.1), "step", "ast")),
         *((method, {"pattern": "2:4"}) for method in ("s_ste", "bi_mask")),
         *((method, ranked) for method in ("rigl", "set", wb.methods.IMP(rate=0.5))),
+        *((method, ranked) for method in ("granet", "mest", "cht", "top_kast", "movement")),
+        ("gmp", ranked | {"allocation": "lamp"}),
+        (wb.methods.STR(-2.5), {"pattern": "unstructured"}),
     ):
         alone = run(lambda model: model, x, method, **options)
         for wrap in (fully_shard, shard_each_layer, DistributedDataParallel):

@@ -89,7 +89,7 @@ def test_every_method_learns_to_classify(method, pattern):
     assert wb.check_mask(weight, pattern) == (method != "dense")
 
 
-@pytest.mark.parametrize("method", [name for name in BY_NAME if name != "dense"])
+@pytest.mark.parametrize("method", [name for name in BY_NAME if name not in ("dense", "str")])
 def test_every_method_trains_the_gpt_from_a_config(method):
     words = ["pattern=2:4"]
     if method == "srigl":  # with no neuron removed, the fan-in divides the budget
@@ -100,6 +100,16 @@ def test_every_method_trains_the_gpt_from_a_config(method):
     assert metrics["eval/loss"] < run.history[0]["train/loss"] - 0.4
     assert metrics["mask/sparsity"] == pytest.approx(0.5, abs=0.01)
     assert not any(saved[name][~mask].any() for name, mask in run.masks().items())
+
+
+def test_str_trains_the_gpt_and_reports_the_sparsity_that_it_reached():
+    words = "method=str", "pattern=unstructured", "trainer.steps=20", "optimizer.lr=0.02"
+    run = wb.train(*TINY, *words, "method.initial=-4.0")
+    assert run.summary["metrics"]["eval/loss"] < run.history[0]["train/loss"] - 0.4
+    saved = safetensors.torch.load(weights(run))
+    for name in run.masks():
+        zeros = float((saved[name] == 0).float().mean())
+        assert 0 < zeros == pytest.approx(run.summary["layers"][name]["sparsity"])
 
 
 def test_the_rate_starts_over_with_each_round():

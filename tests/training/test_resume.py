@@ -19,6 +19,8 @@ from workbench.training.config.compose import compose_job, parse_request
 STORED = Path(__file__).with_name("stored")
 CASES = {name: {"method": name} for name in BY_NAME} | {
     "srigl": {"method": "srigl", "pattern": "fan_in", "sparsity": 0.5},
+    "str": {"method": wb.methods.STR(-2.5), "pattern": "unstructured"},
+    "owl": {"method": "gmp", "pattern": "unstructured", "sparsity": 0.5, "allocation": "owl"},
     "synflow": {"method": wb.methods.SynFlow(rounds=2)},
     "global": {"method": "gmp", "pattern": "unstructured", "sparsity": 0.5, "allocation": "global"},
     "adapter": {"method": wb.methods.SLoPe(adapter_rank=2, adapter_steps=8, mvue=True)},

@@ -56,6 +56,7 @@ class Sparsifier:
         self._handles: list[RemovableHandle] = []
         self._active = True
         self._floored = True  # see `_keep_interval`
+        self._defaulted: list[SparseParam] = []  # ranked globally only by the method's default
         if self._prunes:
             for updater in updaters:
                 for layer in updater.layers:
@@ -132,6 +133,8 @@ class Sparsifier:
                     *layer.state.pop("moments"),
                     layer.state.pop("steps"),
                 ]
+        for layer in self._defaulted:  # a state from before there were such defaults was uniform
+            layer.ranked_globally = state["layers"][layer.name].get("ranked_globally", False)
         self._context.state = saved.copied(state.get("shared", {}))
         for updater in self._updaters if self._active else ():
             updater.resume()

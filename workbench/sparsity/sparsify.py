@@ -10,18 +10,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from workbench import backends
-from workbench._errors import InputError, require_choice, require_int, require_type, warn
+from workbench._errors import InputError, name_of, require_choice, require_int, require_type, warn
 from workbench.backends import rules
 from workbench.patterns import _parse, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity import methods, schedules
 from workbench.sparsity.calibration.batches import Calibration, LossFn
-from workbench.sparsity.engine import permutation, placement, watch
+from workbench.sparsity.engine import allotting, permutation, placement, watch
 from workbench.sparsity.engine.context import Context
 from workbench.sparsity.engine.proposals import obeys
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.engine.updater import MaskUpdater
 from workbench.sparsity.interface.layers import Layers
+from workbench.sparsity.interface.score import Score
 from workbench.sparsity.selection import refusals, slicing
 from workbench.sparsity.selection.allocation import allocate
 from workbench.sparsity.selection.candidates import Candidate, Globs, LayerSettings, select
@@ -56,7 +57,7 @@ def sparsify(
     pattern: _parse.Spelling = "2:4",
     sparsity: float | None = None,
     schedule: schedules.Spelling = None,
-    allocation: str = "uniform",
+    allocation: allotting.Allocation | None = None,
     total_steps: int | None = None,
     layers: Globs | LayerSettings = None,
     exclude: Globs = None,
@@ -83,7 +84,8 @@ def sparsify(
         sparsity: The share of the weights to remove, if the pattern does not fix it.
         schedule: When to prune: a name, an object from `wb.schedules`, or a function. By default,
             the method's own.
-        allocation: How the layers share the sparsity: "uniform", "erk" or "global".
+        allocation: How the layers share the sparsity: "uniform", "erk", "global", "lamp", "owl",
+            an object from `wb.allocations`, or a function. By default, the method's own.
         total_steps: The length of the run, which most schedules need.
         layers: Globs on module or parameter names, for those to prune. As a dict, it gives each
             glob its own settings.
@@ -129,6 +131,9 @@ def sparsify(
         reasons = "; ".join(f"{c.name} ({c.skipped})" for c in candidates[:8])
         raise InputError(f"there is no layer to prune: {reasons or 'the model has no weights'}.")
     slicing.assign(candidates, serialization, memory_budget)
+    has_target = any(is_adjustable(c.pattern) and c.pattern.sparsity for c in selected)
+    for candidate in selected:
+        candidate.pattern = refusals.without_target(method, candidate.pattern)
     chosen = [
         SparseParam(c, backends.resolve(backend, c.parameter.device, rules.of(c.pattern)))
         for c in selected
@@ -137,6 +142,8 @@ def sparsify(
     for layer in chosen:
         refusals.check_pattern(method, schedule, layer.target, layer.name)
     pooled = [x for x, c in zip(chosen, selected, strict=True) if not c.own_sparsity]
+    defaulted = pooled if allotting.is_default(allocation) else []
+    allocation = allotting.resolved(allocation, method, (layer.target for layer in pooled))
     allocate(allocation, pooled)
 
     timeline = refusals.timeline(method, schedule, total_steps, chosen)
@@ -149,12 +156,18 @@ def sparsify(
             if own is not None:
                 layer.optimizer = weakref.ref(own)
     refusals.check_timeline(method, timeline, chosen, bool(optimizers))
-    method.setup(Layers(chosen, method.name))
+    method.setup(views := Layers(chosen, f"method {method.name!r}"))
+    if Score(method.traits().score).needs_inputs:
+        views.require_data("inputs")
+    if hasattr(allocation, "setup"):
+        allocation.setup(Layers(pooled, f"allocation {name_of(allocation)!r}"))
+    if has_target and method.traits().finds_sparsity:
+        warn(f"method {method.name!r} finds its own sparsity, and ignores the one given.")
     if permute:
         permutation.check(chosen, method, optimizers, bool(given))
     deferred = permute and permutation.is_deferred(chosen)
 
-    joint = method.traits().together or allocation == "global"
+    joint = method.traits().together or allocation not in ("uniform", "erk")
     updaters = [
         MaskUpdater(own, chosen if joint else own, method, backend, given) for _, own in shares
     ]
@@ -168,6 +181,7 @@ def sparsify(
     hooks = permutation.defer(chosen, optimizers) if deferred else []  # ahead of the Sparsifier's
     sparsifier = Sparsifier(schedule, candidates, updaters, [o for o, _ in shares if o is not None])
     sparsifier._handles += hooks
+    sparsifier._defaulted = defaulted if allocation == "global" else []
     return sparsifier
 
 

@@ -202,7 +202,9 @@ def check(settings: Settings) -> None:
         if _is_done(settings, path):
             return
         checkpoint = checkpoints.newest(path)
-    settings = replace(settings, trainer=replace(settings.trainer, eval_before=False))
+    few = min(1, settings.trainer.calibration_batches)
+    quick = replace(settings.trainer, eval_before=False, calibration_batches=few)
+    settings = replace(settings, trainer=quick)
     method = NONE_GIVEN.method_for(settings.method)
     user_objects = UserObjects(method=method if checkpoint else method.for_dry_run())
     with prepared(settings, user_objects, checkpoint=checkpoint):

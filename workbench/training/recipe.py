@@ -10,7 +10,7 @@ from workbench._build import build, build_part, not_a_group
 from workbench._errors import InputError, about, require_type
 from workbench.data._dataset import as_source
 from workbench.data._source import Batch, Source, Split
-from workbench.methods import Dense, MaskLLM, Method, SparseGPT
+from workbench.methods import Dense, Method
 from workbench.patterns import parse_pattern
 from workbench.sparsity import schedules
 from workbench.sparsity.sparsifier import Sparsifier
@@ -103,7 +103,7 @@ class Recipe:
                 algorithm=settings.algorithm,
                 sparsity=settings.sparsity,
                 schedule=schedule,
-                allocation=settings.allocation,
+                allocation=build_part("allocation", settings.allocation),
                 total_steps=steps or None,
                 layers=build_part("layers", settings.layers),
                 exclude=_excluded(settings, model),
@@ -126,12 +126,14 @@ class Recipe:
     def costly_masks(self, checkpoint: Mapping[str, Any] | None, phase: int) -> Masks | None:
         """A checkpoint's masks, where they spare a resume minutes of choosing them again."""
         settings, (method, schedule) = self.settings, self._method_in(phase)
-        if checkpoint is None or not isinstance(method, SparseGPT | MaskLLM):
+        if checkpoint is None or method.for_dry_run() is method:
             return None
         schedule = schedules.make_schedule(schedule, method.default_schedule())
         layers = checkpoint["sparsifier"]["layers"]
         held = type(schedule) is schedules.Constant and all(x["sparse"] for x in layers.values())
-        if not held or settings.permute or settings.allocation != "uniform":
+        given = settings.allocation
+        allocation = method.default_allocation() if given == "auto" else given
+        if not held or settings.permute or allocation != "uniform":
             return None
         return {name: own["mask"] for name, own in layers.items()}
 

@@ -225,7 +225,7 @@ class Launcher(View):
         pairs = {g: (d.value, self._choice(exp, g)) for g, d in self.groups.items()} | {
             "pattern": (pattern or config["pattern"], config["pattern"]),
             "sparsity": (None if fixed else self.sparsity.value, config["sparsity"]),
-            "allocation": ("uniform" if fixed else config["allocation"], config["allocation"]),
+            "allocation": ("auto" if fixed else config["allocation"], config["allocation"]),
             "trainer.steps": (self.steps.value, config["trainer"]["steps"]),
         }
         changed = {

@@ -46,6 +46,7 @@ def schedule_charts(settings: Settings) -> list[Chart]:
     schedule = schedules.make_schedule(
         build_part("schedule", settings.schedule), method.default_schedule()
     )
+    pattern = refusals.without_target(method, pattern)
     refusals.check_pattern(method, schedule, pattern, "the model")
     total = settings.trainer.steps
     timeline = schedule._timeline(total, pattern.sparsity)

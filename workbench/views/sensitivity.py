@@ -68,7 +68,7 @@ def sensitivity(
     if batches is None or loss_fn is None:
         raise InputError("a model's sensitivity needs batches and loss_fn(model, batch).")
     data = Calibration(source, batches, loss_fn, None, seed=0)
-    data.require("sensitivity")
+    data.require("wb.sensitivity")
     parsed = map(parse_pattern, [pattern] if isinstance(pattern, str) else pattern)
     levels = [q for p in parsed for q in (map(p.at, sparsities) if is_adjustable(p) else [p])]
     if not levels:

@@ -21,10 +21,13 @@ PATTERNS = {
 SUITS = {
     "s_ste": ["2:4", "1:8", "unstructured", "fan_in"],
     "srigl": ["fan_in"],
+    "str": ["unstructured"],
+    "proxsparse": ["2:4"],
     **dict.fromkeys(["bi_mask", "slope", "maskllm"], ("2:4", "1:8", "2:4t")),
 }
 QUICKER = {
     "synflow": wb.methods.SynFlow(rounds=3),
+    "str": wb.methods.STR(-2.5),
     "imp": wb.methods.IMP(rate=0.5),
     "bi_mask": wb.methods.BiMask(candidates=3, permute_every=5),
 }
@@ -54,16 +57,19 @@ def loss_fn(model, batch):
     return (model(batch) - batch.tanh()).square().mean()
 
 
+def mask_for(name, pattern):
+    """STR takes no sparsity."""
+    return pattern, None if name == "str" else PATTERNS[pattern]
+
+
 def setup(name, pattern=None, make=lambda: mlp(16, 32, 16), steps=STEPS, eps=1e-8, **options):
     torch.manual_seed(0)
     model, batches = make(), torch.randn(steps, 8, 3, 16)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02, eps=eps)
     pattern = pattern or SUITS.get(name, ["2:4"])[0]
     options = {"calibration": list(batches[:2]), "loss_fn": loss_fn, "backend": "cpu", **options}
-    method = QUICKER.get(name, name)
-    sparsifier = wb.sparsify(
-        model, optimizer, method, pattern, PATTERNS[pattern], total_steps=steps, **options
-    )
+    method, mask = QUICKER.get(name, name), mask_for(name, pattern)
+    sparsifier = wb.sparsify(model, optimizer, method, *mask, total_steps=steps, **options)
 
     def run(start=0, stop=steps):
         for batch in batches[start:stop]:
@@ -83,8 +89,13 @@ def test_it_ends_at_the_target_or_says_that_the_pattern_makes_no_sense(name, pat
         ):
             setup(name, pattern)
         return
-    model, _, sparsifier, run = setup(name, pattern)
+    model, _, sparsifier, run = setup(name, pattern, allocation="uniform")
     run()
+    if name == "str":  # whose target is what its thresholds come to
+        for key, own in sparsifier.state_dict()["layers"].items():
+            above = own["latent"].abs() > own["method"]["logit"].sigmoid()
+            assert torch.equal(model.get_parameter(key) != 0, above) and not above.all()
+        return
     target = wb.patterns.parse_pattern(pattern, PATTERNS[pattern]).sparsity
     for key, mask in sparsifier.masks().items():
         assert wb.check_mask(mask, pattern, PATTERNS[pattern])
@@ -138,11 +149,13 @@ def test_every_kind_of_layer(name):
     assert model.norm.num_batches_tracked == 0 and model.training
     run()
     masks = sparsifier.masks()
-    assert len(masks) == 9 and sparsifier.stats()["mask/sparsity"] >= 0.4
+    assert len(masks) == 9 and sparsifier.stats()["mask/sparsity"] >= (
+        0.2 if name == "str" else 0.4
+    )
     by_hand, x = Zoo().eval(), torch.randn(2, 3, 16)
     by_hand.load_state_dict({k: t * masks.get(k, 1) for k, t in model.state_dict().items()})
     torch.testing.assert_close(model.eval()(x), by_hand(x))
-    if name != "srigl":
+    if name not in ("srigl", "str"):
         assert wb.check_mask(model.conv.weight) and wb.check_mask(model.lstm.weight_hh_l0)
         assert all(wb.check_mask(group.transpose(0, 1)) for group in model.up.weight.chunk(2))
 
@@ -150,7 +163,11 @@ def test_every_kind_of_layer(name):
 @pytest.mark.parametrize("schedule", ["linear", "cubic", "one_shot", "cosine", "alternating"])
 @pytest.mark.parametrize("allocation", ["erk", "global"])
 @pytest.mark.parametrize(
-    "name", ["static", "gmp", "imp", "sr_ste", "s_ste", "rigl", "set", "snip", "wanda", "sparsegpt"]
+    "name",
+    [
+        *("static", "gmp", "imp", "sr_ste", "s_ste", "rigl", "set", "snip", "wanda", "sparsegpt"),
+        *("granet", "mest", "cht", "top_kast", "movement", "ria", "alps"),
+    ],
 )
 def test_methods_schedules_and_allocations_compose(name, allocation, schedule):
     options = {"make": lambda: mlp(16, 24, 9, 16), "allocation": allocation, "schedule": schedule}
@@ -163,19 +180,23 @@ def test_methods_schedules_and_allocations_compose(name, allocation, schedule):
 def test_what_a_method_needs_is_asked_for_and_nothing_changes_without_it(name):
     at_once = ["magnitude", "static"]
     from_data = ["snip", "grasp", "synflow", "wanda", "sparsegpt", "maskllm"]
+    from_data += ["ria", "alps", "proxsparse"]
     timeless = [*at_once, *from_data, "ste", "sr_ste", "s_ste", "bi_mask", "slope"]
+    timeless += ["str", "top_kast"]
     for argument, refused in {
         "optimizer": name not in at_once + from_data,
         "total_steps": name not in timeless,
         "calibration": name in from_data,
-        "loss_fn": name in ("snip", "grasp", "maskllm"),
+        "loss_fn": name in ("snip", "grasp", "maskllm", "proxsparse"),
     }.items():
         model, pattern = mlp(16, 16), SUITS.get(name, ["2:4"])[0]
         before, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters())
         options = {"optimizer": optimizer, "total_steps": 20, "loss_fn": loss_fn}
         options |= {"calibration": [torch.randn(4, 16)], argument: None}
-        method = wb.methods.MaskLLM(steps=1) if name == "maskllm" else QUICKER.get(name, name)
-        options |= {"method": method, "pattern": pattern, "sparsity": PATTERNS[pattern]}
+        method = (
+            BY_NAME[name](steps=1) if name in ("maskllm", "proxsparse") else QUICKER.get(name, name)
+        )
+        options |= {"method": method, "pattern": pattern, "sparsity": mask_for(name, pattern)[1]}
         if not refused:
             assert wb.sparsify(model, **options).report()["0.weight"].pattern == pattern
             continue
@@ -190,14 +211,15 @@ def test_sixteen_bits_in_channels_last_from_inside_inference_mode(name):
     model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(32, 8))
     model.to(torch.bfloat16, memory_format=torch.channels_last)
     optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(4, 8, 4, 4).bfloat16()
-    pattern = "fan_in" if name == "srigl" else "2:4"
+    pattern = {"srigl": "fan_in", "str": "unstructured"}.get(name, "2:4")
+    mask = pattern, None if name == "str" else 0.5
     options = {"calibration": [x], "loss_fn": lambda model, x: model(x).sum(), "total_steps": 6}
     with torch.inference_mode():
-        sparsifier = wb.sparsify(model, optimizer, QUICKER.get(name, name), pattern, 0.5, **options)
+        sparsifier = wb.sparsify(model, optimizer, QUICKER.get(name, name), *mask, **options)
     train(model, optimizer, 6, x)
     assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
-    for key, mask in sparsifier.masks().items():
-        assert wb.check_mask(mask, pattern, 0.5) and not model.get_parameter(key)[~mask].any()
+    for key, own in sparsifier.masks().items():
+        assert wb.check_mask(own, *mask) and not model.get_parameter(key)[~own].any()
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -211,7 +233,7 @@ def test_finalize_leaves_a_stock_model_that_computes_the_same(name):
     torch.testing.assert_close(model(x), before)
 
 
-@pytest.mark.parametrize("name", ["static", "slope", "set", "rigl", "maskllm"])
+@pytest.mark.parametrize("name", ["static", "slope", "set", "rigl", "maskllm", "mest", "cht"])
 def test_random_masks_follow_the_seed_and_leave_torchs_generator_alone(name):
     results = []
     for seed in (1, 1, 2):

@@ -62,7 +62,7 @@ def test_asp_trains_prunes_and_trains_afresh(make):
 
 
 def test_acdc_alternates_as_published_and_a_release_changes_nothing():
-    model, optimizer, sparsifier, _ = setup("acdc", 100)
+    model, optimizer, sparsifier, _ = setup("acdc", 100, allocation="uniform")
     events, was_sparse = [], False
     for step in range(1, 101):
         model.zero_grad()
@@ -81,7 +81,9 @@ def test_acdc_alternates_as_published_and_a_release_changes_nothing():
 @pytest.mark.parametrize("rewind", [0, 2, None])
 def test_imp_removes_a_fifth_in_each_round_and_rewinds(rewind):
     start, method = rewind or 0, wb.methods.IMP(rewind=rewind)
-    model, optimizer, sparsifier, twin = setup(method, start + 20, sparsity=0.55)
+    model, optimizer, sparsifier, twin = setup(
+        method, start + 20, sparsity=0.55, allocation="uniform"
+    )
     train(twin, first := torch.optim.Adam(twin.parameters(), lr=0.01), start, X)
     ticket = copy.deepcopy(twin.state_dict())
     train(twin, first, 4, X)

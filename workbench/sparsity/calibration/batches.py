@@ -36,11 +36,11 @@ class Calibration:
         self._source = [batches] if isinstance(batches, Tensor | Mapping) else batches
         self._batches: list[Any] = []
 
-    def require(self, method: str, loss: bool = True) -> None:
+    def require(self, whose: str, loss: bool = True) -> None:
         if not self.given or (loss and self.loss_fn is None):
             wanted = "calibration (a list of batches)"
             wanted += " and loss_fn(model, batch)" if loss else ""
-            raise InputError(f"method {method!r} looks at data, so it needs {wanted}.")
+            raise InputError(f"{whose} looks at data, so it needs {wanted}.")
         if not self.batches():
             raise InputError("calibration holds no batch.")
 

@@ -17,7 +17,10 @@ from workbench._errors import InputError
 from workbench._internals.torch import TO_COPY, TorchDispatchMode, storage_id
 from workbench.patterns._ranking import summable
 from workbench.sparsity.calibration.batches import substituted
+from workbench.sparsity.engine import shards
 from workbench.sparsity.engine.sparse_param import SparseParam
+
+Summarise = Callable[[Tensor], Tensor]
 
 _aten = torch.ops.aten
 _INPUT_AT = {_aten.mm: 0, _aten.bmm: 0, _aten.convolution: 0, _aten.addmm: 1, _aten.baddbmm: 1}
@@ -97,60 +100,100 @@ class _Enough(Exception):
     """Ends a forward pass that has nothing more to show."""
 
 
-def in_order(
-    weights: Mapping[SparseParam, Tensor], summarise: Callable[[Tensor], Tensor]
-) -> Iterator[tuple[SparseParam, Tensor]]:
-    """Each layer, with the mean over its calibration tokens of what `summarise` sums over them.
+def energy(inputs: Tensor) -> Tensor:
+    return inputs.square().sum(1)
 
-    The layers come block by block. The caller prunes `weights` in place as they come, so each block
-    sees the outputs of pruned ones.
-    """
-    calibration = next(iter(weights)).context.calibration
-    calls: list[SparseParam] = []
-    with calibration.trial(evaluating=True):
-        first = calibration.batches()[0]
-        watch(weights, lambda: calibration.run(first), lambda seen: calls.append(seen.layer))
-    for _, members in itertools.groupby(dict.fromkeys([*calls, *weights]), _block_of):
-        block = list(members)
+
+def gram(inputs: Tensor) -> Tensor:
+    return inputs.mT @ inputs
+
+
+def block_of(layer: SparseParam) -> str:
+    """`blocks.3` for `blocks.3.mlp.up.weight`. A layer in no numbered block is its own."""
+    match = re.match(r"((.*?\.)??\d+)\.", layer.name)
+    return match[1] if match else layer.uses[0].module_name
+
+
+def require_whole(layers: Sequence[SparseParam], whose: str) -> None:
+    if any(shards.is_sharded(layer.parameter) for layer in layers):
+        raise InputError(
+            f"{whose} runs the model itself, which it cannot once that is sharded. "
+            "Prune first and finalize; then shard, and hold the result with masks=."
+        )
+
+
+class Inputs:
+    """The calibration inputs of some layers, a block at a time. The model runs on copies of their
+    weights, and what is pruned in those shows in the inputs of later blocks."""
+
+    def __init__(self, layers: Sequence[SparseParam], whose: str) -> None:
+        self._layers, self._whose, self._data = layers, whose, layers[0].context.calibration
+        self._chosen: dict[SparseParam, tuple[Tensor, Tensor | None]] = {}
+        self._block: str | None = None
+        self._sums: dict[object, dict[SparseParam, tuple[Tensor, int]]] = {}
+
+    @functools.cached_property
+    def weights(self) -> dict[SparseParam, Tensor]:
+        self._data.require(self._whose, loss=False)
+        require_whole(self._layers, self._whose)
+        return {layer: layer.dense() for layer in self._layers}
+
+    @functools.cached_property
+    def _calls(self) -> list[SparseParam]:
+        weights, calls = self.weights, list[SparseParam]()
+        with self._data.trial(evaluating=True):
+            first = self._data.batches()[0]
+            watch(weights, lambda: self._data.run(first), lambda seen: calls.append(seen.layer))
+        return calls
+
+    def in_order(self, summarise: Summarise) -> Iterator[tuple[SparseParam, Tensor]]:
+        """Each layer as the model calls them, with the mean of what `summarise` sums."""
+        for _, block in itertools.groupby(dict.fromkeys([*self._calls, *self._layers]), block_of):
+            for layer, (total, tokens) in self._summed(list(block), summarise).items():
+                yield layer, total / tokens
+
+    def note(self, layer: SparseParam, mask: Tensor, values: Tensor | None) -> None:
+        """A layer's next mask and values, which `sum_for` puts in once it leaves that block."""
+        self._chosen[layer] = mask, values
+
+    def sum_for(self, layer: SparseParam, summarise: Summarise) -> Tensor:
+        if (block := block_of(layer)) != self._block:
+            for own, (mask, values) in self._chosen.items():
+                weight = self.weights[own]
+                (weight if values is None else weight.copy_(values)).masked_fill_(~mask, 0)
+            self._block, self._sums, self._chosen = block, {}, {}
+        if summarise not in self._sums:
+            members = [own for own in self._layers if block_of(own) == block]
+            self._sums[summarise] = self._summed(members, summarise)
+        return self._sums[summarise][layer][0]
+
+    def _summed(
+        self, block: list[SparseParam], summarise: Summarise
+    ) -> dict[SparseParam, tuple[Tensor, int]]:
+        calls, weights = self._calls, self.weights
         last = max((i for i, layer in enumerate(calls) if layer in block), default=0)
         later = set(calls[last:]) - {*calls[:last], *block} if set(calls) == set(weights) else set()
-        yield from _summaries(weights, block, later, summarise).items()
+        sums: dict[SparseParam, Any] = dict.fromkeys(block, 0)
+        tokens = dict.fromkeys(block, 0)
 
+        def see(product: Product) -> None:
+            if product.layer in later:
+                raise _Enough
+            if product.layer in sums:
+                inputs = product.inputs()
+                sums[product.layer] += summarise(inputs.to(summable(inputs)))
+                tokens[product.layer] += inputs.shape[1]
 
-def _block_of(layer: SparseParam) -> str:
-    """`blocks.3` for `blocks.3.mlp.up.weight`. A layer in no numbered block is its own."""
-    match = re.match(r"(.*?\.)??\d+\.", layer.name)
-    return match[0] if match else layer.uses[0].module_name
-
-
-def _summaries(
-    weights: Mapping[SparseParam, Tensor],
-    block: list[SparseParam],
-    later: set[SparseParam],
-    summarise: Callable[[Tensor], Tensor],
-) -> dict[SparseParam, Tensor]:
-    sums: dict[SparseParam, Any] = dict.fromkeys(block, 0)
-    tokens = dict.fromkeys(block, 0)
-
-    def see(product: Product) -> None:
-        if product.layer in later:
-            raise _Enough
-        if product.layer in sums:
-            inputs = product.inputs()
-            sums[product.layer] += summarise(inputs.to(summable(inputs)))
-            tokens[product.layer] += inputs.shape[1]
-
-    calibration = block[0].context.calibration
-    with calibration.trial(evaluating=True):
-        for batch in calibration.batches():
-            with contextlib.suppress(_Enough):
-                watch(weights, functools.partial(calibration.run, batch), see)
-    for layer in block:
-        if not tokens[layer]:
-            raise InputError(
-                f"no calibration batch was multiplied by {layer.name}, so there are no inputs to "
-                "score it by. Leave it out with `exclude`."
-            )
-        if not sums[layer].isfinite().all():
-            raise InputError(f"the calibration inputs of {layer.name} hold NaN or infinity.")
-    return {layer: sums[layer] / tokens[layer] for layer in block}
+        with self._data.trial(evaluating=True):
+            for batch in self._data.batches():
+                with contextlib.suppress(_Enough):
+                    watch(weights, functools.partial(self._data.run, batch), see)
+        for layer in block:
+            if not tokens[layer]:
+                raise InputError(
+                    f"no calibration batch was multiplied by {layer.name}, so there are no inputs "
+                    "to score it by. Leave it out with `exclude`."
+                )
+            if not sums[layer].isfinite().all():
+                raise InputError(f"the calibration inputs of {layer.name} hold NaN or infinity.")
+        return {layer: (sums[layer], tokens[layer]) for layer in block}

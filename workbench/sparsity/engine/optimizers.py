@@ -62,3 +62,14 @@ def adam_step(values: list[Tensor], grads: list[Tensor], state: list[Any], lr: f
     rule: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0, "lr": lr}
     plain: Any = {"foreach": False, "amsgrad": False, "maximize": False}
     adam(values, grads, first, second, [], steps, **rule, **plain)
+
+
+def step_like(
+    optimizer: Any, options: dict[str, Any], values: list[Tensor], grads: Any, state: list[Any]
+) -> None:
+    """One step of another optimizer of the same class. state: its own, for each of the values."""
+    twin = type(optimizer)([options | {"params": values, "fused": None}])
+    for value, grad, own in zip(values, grads, state, strict=True):
+        value.grad, twin.state[value] = grad, own
+    twin.step()
+    twin.zero_grad()

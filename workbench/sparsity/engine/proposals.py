@@ -50,7 +50,7 @@ def _from_method(method: Method, layers: Sequence[SparseParam]) -> dict[SparsePa
     proposals, fixed = {}, method.traits().fixed
     # Then every mask is one that the pattern itself chose, and checking the first is enough.
     trusted = not overridden(method) & {"update", "update_all"}
-    for view, chosen in method.update_all(Layers(layers, method.name)):
+    for view, chosen in method.update_all(Layers(layers, f"method {method.name!r}")):
         layer = view._param
         mask, values = chosen, None
         if isinstance(chosen, Reweighted):
@@ -67,6 +67,8 @@ def _from_method(method: Method, layers: Sequence[SparseParam]) -> dict[SparsePa
         mask = layer.unstack(_without_old_zeros(view, mask) if fixed else mask)
         values = None if values is None else layer.unstack(view._checked(values, "new weight"))
         proposals[layer] = Proposal(mask, values)
+        if inputs := layer.context.inputs:
+            inputs.note(layer, mask, values)
     if missing := [x.name for x in layers if not x.sparse and x not in proposals]:
         raise InputError(f"method {method.name!r} gave no first mask for {', '.join(missing)}.")
     return proposals

@@ -44,7 +44,9 @@ class SparseParam:
         self.slicing, self.link = candidate.slicing, candidate.link
         self.target = candidate.pattern
         self.pattern = self.target  # as far as the schedule has come, and as `global` allots
+        self.due = self.target  # the same, before `global` has had its say
         self.ranked_globally = False
+        self.allocation: Callable[..., Any] | None = None  # if it shares in one that is a function
         self.backend, self.backend_device = backend, self.parameter.device
         self.optimizer: Callable[[], Optimizer | None] = lambda: None
         self.step = 0
@@ -230,6 +232,7 @@ class SparseParam:
         }
         method = saved.copied(self.state, f"the method's state for {self.name}")
         named = {"pattern": str(self.target), "sparsity": float(self.pattern.sparsity)}
+        own["ranked_globally"] = self.ranked_globally
         return {**tensors, **named, "method": method, **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -242,6 +245,7 @@ class SparseParam:
         self.pattern = self.context.timeline.pattern(self.step, self.target)
         if is_adjustable(self.target) and "sparsity" in state:
             self.pattern = self.target.at(state["sparsity"])
+        self.due = self.pattern
 
 
 def by_rule(

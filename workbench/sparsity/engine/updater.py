@@ -8,7 +8,9 @@ from torch import Tensor
 
 from workbench._errors import TrainingError, warn
 from workbench._internals.torch import parameter_table
-from workbench.sparsity.engine import backward_rules, optimizers, placement, shards
+from workbench.patterns._protocol import is_adjustable
+from workbench.sparsity.calibration.products import Inputs
+from workbench.sparsity.engine import allotting, backward_rules, optimizers, placement, shards
 from workbench.sparsity.engine.proposals import Proposal, propose
 from workbench.sparsity.engine.sparse_param import SparseParam, refresh_by_magnitude
 from workbench.sparsity.interface.layer_view import LayerView
@@ -155,13 +157,24 @@ class MaskUpdater:
         return ready and not layer.context.timeline.changes(step, layer.target)
 
     def _all(self) -> Layers:
-        return Layers(self.peers, self.method.name)
+        return Layers(self.peers, f"method {self.method.name!r}")
 
     def _propose(self, layers: Sequence[SparseParam]) -> dict[SparseParam, Proposal]:
+        if not layers:
+            return {}
+        context, allotted = layers[0].context, []
         for layer in layers:
             if layer.ranked_globally or not layer.sparse or self._changes(layer):
-                layer.pattern = layer.context.timeline.pattern(self.layers[0].step, layer.target)
-        proposals = propose(self.method, layers, self.given_masks)
+                layer.pattern = context.timeline.pattern(self.layers[0].step, layer.target)
+                layer.due = layer.pattern
+                allotted += [layer] if layer.allocation else []
+        context.inputs = Inputs(layers, f"method {self.method.name!r}")
+        try:
+            if allotted and (allocation := allotted[0].allocation):
+                allotting.call(allocation, allotted)
+            proposals = propose(self.method, layers, self.given_masks)
+        finally:
+            context.inputs = None
         resized = (x for x in proposals if not x.sparse or self._changes(x))
         if emptied := [x.name for x in resized if not x.whole(proposals[x].mask).any()]:
             warn(f"at this sparsity, these keep no weight at all: {', '.join(emptied)}.")
@@ -182,6 +195,8 @@ class MaskUpdater:
             elif not self.method.straight_through:
                 optimizers.forget_entries(layer.optimizer(), layer.parameter, mask & ~layer.mask)
             layer.set_mask(mask)
+            if self.traits.finds_sparsity and is_adjustable(layer.target):
+                layer.pattern = layer.target.at(statistics.sparsity(layer.whole(mask)))
             if not self.method.straight_through:
                 optimizers.mask_other_iterates(layer.optimizer(), layer.parameter, mask)
                 layer.history.kept_when_pruned = statistics.kept(layer.mask_counts())

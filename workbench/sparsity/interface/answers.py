@@ -20,6 +20,7 @@ class Traits:
         takes_pruning_func: A layer's registered `pruning_func` may choose in its place.
         leak: Why what `effective` returns is not zero outside the mask. It then runs dense.
         rewinds: It takes the model back to earlier weights, so channels cannot be reordered later.
+        finds_sparsity: It takes no target, and a layer's sparsity is whatever its mask has.
         prunes: False for a baseline that only watches.
 
     Example:
@@ -36,6 +37,7 @@ class Traits:
     takes_pruning_func: bool = False
     leak: str | None = None
     rewinds: bool = False
+    finds_sparsity: bool = False
     prunes: bool = True
 
 

@@ -14,6 +14,8 @@ from workbench.patterns import Pattern, Unstructured
 from workbench.patterns._adjustable import Units
 from workbench.patterns._protocol import is_adjustable
 from workbench.patterns._ranking import summable
+from workbench.patterns._stack import from_rows
+from workbench.sparsity.calibration import products
 from workbench.sparsity.engine import optimizers, shards
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.engine.timeline import Timeline
@@ -109,6 +111,30 @@ class LayerView:
     def shared(self) -> dict[str, Any]:
         """As `state`, but one for all the layers."""
         return self._param.context.state
+
+    @property
+    def resized(self) -> bool:
+        """Whether this is the first mask, or the sparsity that is due has just changed."""
+        return self.first or self.timeline.changes(self.step, self.target)
+
+    @property
+    def block(self) -> str:
+        """The name of the numbered block that holds the layer, or else of the layer's module."""
+        return products.block_of(self._param)
+
+    @property
+    def input_norms(self) -> Tensor:
+        """For each weight, the L2 norm of its input over all the calibration tokens. The blocks
+        before this one have the masks that were just chosen for them."""
+        norms = self._inputs(products.energy).sqrt().repeat_interleave(self.shape[-2], dim=0)
+        return from_rows(norms, self.shape, channels_last=True)
+
+    @property
+    def input_gram(self) -> Tensor:
+        """X^T X of the same inputs, as (reduction, reduction). A convolution has one for each
+        group, in the order of `rows(..., channels_last=True)`."""
+        gram = self._inputs(products.gram).clone()
+        return gram[0] if len(self.shape) == 2 else gram
 
     @property
     def is_last(self) -> bool:
@@ -210,14 +236,21 @@ class LayerView:
                 lambda weight: decay / 2 * weight.masked_fill(self.mask, 0).square().sum()
             )
 
-    def learn(self, key: str, grad: Tensor | Sequence[Tensor], lr: float) -> None:
-        """Takes one step of Adam on `state[key]`, which is a tensor or a list of them."""
+    def learn(
+        self, key: str, grad: Tensor | Sequence[Tensor], lr: float | None = None, **options: Any
+    ) -> None:
+        """Trains `state[key]`, a tensor or a list of them, by one step of Adam at the rate `lr`.
+        With no `lr`, it trains as the layer's own weight does, but for these optimizer options."""
         values = self.state[key]
         if isinstance(values, Tensor):
             grad, values = [torch.as_tensor(grad).to(values)], [values]
-        if not self.skipped:
-            moments = self.state.setdefault(f"{key}.adam", [])
-            optimizers.adam_step(values, list(grad), moments, lr)
+        if self.skipped:
+            return
+        if lr is not None:
+            optimizers.adam_step(values, list(grad), self.state.setdefault(f"{key}.adam", []), lr)
+        else:
+            state = self.state.setdefault(f"{key}.optimizer", [{} for _ in values])
+            optimizers.step_like(self.optimizer, self.param_group | options, values, grad, state)
 
     # The optimizer
 
@@ -253,6 +286,11 @@ class LayerView:
                 f"weight. It has: {', '.join(own) or 'none yet'}."
             )
         own[key].copy_(self._own(value, key))
+
+    def _inputs(self, summarise: Callable[[Tensor], Tensor]) -> Tensor:
+        if (inputs := self._param.context.inputs) is None:
+            raise InputError("a layer's inputs can be read only while its mask is being chosen.")
+        return inputs.sum_for(self._param, summarise)
 
     def _pending(self, caller: str) -> tuple[Tensor, float]:
         grad, scale = self._param.grad, self._param.gradient.scale

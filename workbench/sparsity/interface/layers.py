@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench._errors import InputError, require_choice
 from workbench.patterns._eased import eased
@@ -13,6 +13,7 @@ from workbench.sparsity.engine import optimizers, shards
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.interface.layer_view import LayerView
 from workbench.sparsity.selection import allocation
+from workbench.sparsity.stats import connectivity
 
 
 class Layers:
@@ -25,9 +26,9 @@ class Layers:
         ...         return [(x, x.choose((x.weight * x.grad).abs())) for x in layers]
     """
 
-    def __init__(self, layers: Sequence[SparseParam], method: str) -> None:
+    def __init__(self, layers: Sequence[SparseParam], whose: str) -> None:
         context = layers[0].context
-        self._params, self._method, self._data = layers, method, context.calibration
+        self._params, self._whose, self._data = layers, whose, context.calibration
         self.model = context.model
         """The model that `wb.sparsify` was given."""
         self.timeline = context.timeline
@@ -53,9 +54,24 @@ class Layers:
         `pattern` to the sparsity that falls to it. With `share`, only that much of the sparsity is
         due, under any allocation."""
         for layer in self._params if share is not None else ():
-            layer.pattern = eased(self.timeline.pattern(self.step, layer.target), share or 0)
+            layer.pattern = eased(layer.due, share or 0)
         if ranked := [layer for layer in self._params if layer.ranked_globally]:
             allocation.share_out(ranked, [x._scores(scores(x)) for x in map(LayerView, ranked)])
+
+    def on_paths(self, masks: Mapping[LayerView, Tensor]) -> dict[LayerView, Tensor]:
+        """The masks, less the weights of neurons that no input reaches or that reach no output.
+        It follows chains of Linears and convolutions, and takes anything else to connect all."""
+        own = {layer._param.uses[0].module: mask for layer, mask in masks.items()}
+
+        def present(module: nn.Module) -> Tensor:
+            return own[module].clone() if module in own else connectivity.non_zeros(module)
+
+        found = connectivity.reach(self._params[0].context.links, present)
+        reached = {layer: found.get(layer._param.uses[0].module) for layer in masks}
+        return {
+            x: masks[x] if reach is None or len(x._param.uses) > 1 else reach.used.view(x.shape)
+            for x, reach in reached.items()
+        }
 
     # Starting over
 
@@ -85,18 +101,13 @@ class Layers:
         """For `setup`: refuses to go on without calibration batches and a `loss_fn`, without the
         batches alone ("inputs"), or without either those or `example_inputs` ("example")."""
         require_choice("kind of data", kind, ["loss", "inputs", "example"])
-        if kind != "example" or self._data.example_inputs is None:
-            if kind == "example" and not self.has_data:
-                raise InputError(
-                    f"method {self._method!r} needs the shape of an input: give example_inputs or "
-                    "calibration."
-                )
-            self._data.require(self._method, loss=kind == "loss")
-        if any(shards.is_sharded(layer.parameter) for layer in self._params):
+        if kind == "example" and self._data.example_inputs is None and not self.has_data:
             raise InputError(
-                f"method {self._method!r} runs the model itself, which it cannot once that is "
-                "sharded. Prune first and finalize; then shard, and hold the result with masks=."
+                f"{self._whose} needs the shape of an input: give example_inputs or calibration."
             )
+        if kind != "example" or self._data.example_inputs is None:
+            self._data.require(self._whose, loss=kind == "loss")
+        products.require_whole(self._params, self._whose)
 
     def take_gradient(self, along: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Each layer's mean gradient on the calibration batches, which also becomes its `grad`.
@@ -116,10 +127,9 @@ class Layers:
         `summarise` gets (groups, tokens, reduction) and sums over the tokens, and the summary is
         that sum's mean. Prune the copy in place, and later blocks see the pruned layer's outputs.
         """
-        self.require_data("inputs")
-        weights = {layer: layer.dense() for layer in self._params}
-        for layer, summary in products.in_order(weights, summarise):
-            yield LayerView(layer), summary, layer.layout(weights[layer])
+        inputs = products.Inputs(self._params, self._whose)
+        for layer, summary in inputs.in_order(summarise):
+            yield LayerView(layer), summary, layer.layout(inputs.weights[layer])
 
     def batches(self) -> list[Any]:
         """The calibration batches."""

@@ -51,6 +51,10 @@ class Method:
         """The schedule to use unless one is given."""
         return Constant() if self.traits().fixed else Constant(refresh_every=1)
 
+    def default_allocation(self) -> str:
+        """The name of the allocation to use unless one is given, where the pattern allows it."""
+        return "uniform"
+
     def objection(self, pattern: Pattern) -> str | None:
         """What the method needs instead, if it makes no sense with this pattern."""
         return None

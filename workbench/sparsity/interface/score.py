@@ -16,7 +16,8 @@ BY_NAME: dict[str, Callable[..., Tensor]] = {
     "saliency": lambda weight, grad: weight.mul_(grad).abs_(),
     "random": lambda layer: layer.random(),
 }
-_FIELDS = ("weight", "grad", "mask", "state", "step", "generator", "layer")
+_OF_INPUTS = ("input_norms", "input_gram")
+_FIELDS = ("weight", "grad", "mask", "state", "step", "generator", "layer", *_OF_INPUTS)
 
 
 class Score:
@@ -24,8 +25,9 @@ class Score:
 
     Args:
         given: "magnitude", "gradient", "saliency", "random", or a function. Its parameters are
-            filled by name: `weight`, `grad`, `mask`, `state`, `step`, `generator` or `layer`. A
-            first parameter of another name gets the weight, and a second the gradient.
+            filled by name: `weight`, `grad`, `mask`, `state`, `step`, `generator`, `input_norms`,
+            `input_gram` or `layer`. A first parameter of another name gets the weight, and a second
+            the gradient.
         option: What to call it in an error.
 
     Example:
@@ -44,6 +46,8 @@ class Score:
         fields = ("grad", "layer") if callable(given) else ("grad",)
         self.may_read_grad = any(field in fields for _, field in self._filled)
         """Whether it reads `layer.grad`, or gets the whole layer and so might."""
+        self.needs_inputs = any(field in _OF_INPUTS for _, field in self._filled)
+        """Whether it reads the calibration inputs."""
 
     def is_ready(self, layer: LayerView) -> bool:
         """False if it needs a gradient, and the layer has none."""

@@ -44,6 +44,9 @@ class SNIP(Method):
     def traits(self) -> Traits:
         return replace(_ONCE, score="saliency")
 
+    def default_allocation(self) -> str:
+        return "global"
+
     def setup(self, layers: Layers) -> None:
         layers.require_data()
 
@@ -72,6 +75,9 @@ class GraSP(Method):
 
     def traits(self) -> Traits:
         return replace(_ONCE, score=lambda weight, grad: weight * grad)
+
+    def default_allocation(self) -> str:
+        return "global"
 
     def setup(self, layers: Layers) -> None:
         layers.require_data()
@@ -118,6 +124,9 @@ class SynFlow(Method):
 
     def traits(self) -> Traits:
         return _ONCE
+
+    def default_allocation(self) -> str:
+        return "global"
 
     def setup(self, layers: Layers) -> None:
         layers.require_data("example")

@@ -72,12 +72,12 @@ class RigL(Method):
         return demoted(drop(layer) if drop.is_ready(layer) else layer.weight.abs_(), layer.mask)
 
     def update_all(self, layers: Layers) -> Iterable[tuple[LayerView, Any]]:
-        if any(map(_is_resized, layers)):  # otherwise each layer keeps its count
+        if any(layer.resized for layer in layers):  # otherwise each layer keeps its count
             layers.allocate(self.scores)
         return ((layer, self.update(layer)) for layer in layers)
 
     def update(self, layer: LayerView) -> Tensor | None:
-        timeline, resized = layer.timeline, _is_resized(layer)
+        timeline, resized = layer.timeline, layer.resized
         drop, grow = Score(self.drop), Score(self.grow)
         mask = layer.choose(self.scores(layer)) if resized else layer.mask
         # What grew at the very end would never be trained.
@@ -90,10 +90,6 @@ class RigL(Method):
 
     def _refill(self, layer: LayerView, mask: Tensor, survivors: Tensor, growth: Tensor) -> Tensor:
         return layer.grow(survivors, growth, int(torch.count_nonzero(mask)))
-
-
-def _is_resized(layer: LayerView) -> bool:
-    return layer.first or layer.timeline.changes(layer.step, layer.target)
 
 
 def _finite(scores: Tensor) -> Tensor:
@@ -151,7 +147,7 @@ class SRigL(RigL):
     def _refill(self, layer: LayerView, mask: Tensor, survivors: Tensor, growth: Tensor) -> Tensor:
         growth = _finite(growth)
         ranked, fan_ins = rows(growth.masked_fill(survivors, math.inf)), rows(mask).sum(1)
-        if _is_resized(layer) or "budget" not in layer.state:
+        if layer.resized or "budget" not in layer.state:
             layer.state["budget"] = int(fan_ins.sum())  # which rounding must not wear away
         if not (budget := layer.state["budget"]):
             return mask

@@ -70,6 +70,9 @@ class ACDC(Magnitude):
     def default_schedule(self) -> Schedule:
         return Alternating()
 
+    def default_allocation(self) -> str:
+        return "global"
+
     def after_update(self, layers: Layers, changed: bool) -> None:
         if changed and layers[0].first and self.reset_optimizer:
             layers.reset_optimizers()
@@ -104,6 +107,9 @@ class IMP(Magnitude):
 
     def default_schedule(self) -> Schedule:
         return Rounds(self.rate, warmup=self.rewind or 0)
+
+    def default_allocation(self) -> str:
+        return "global"
 
     def _rewind_step(self, timeline: Timeline) -> int:
         return timeline.steps("rewind", self.rewind or 0)

@@ -1,14 +1,14 @@
 """How much of the sparsity each layer takes. A layer with a sparsity of its own takes no part."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench._errors import InputError, require_choice
+from workbench._errors import InputError, name_of
 from workbench.patterns import Unstructured
 from workbench.patterns._adjustable import Units
 from workbench.patterns._protocol import is_adjustable
@@ -18,11 +18,12 @@ from workbench.sparsity.engine.sparse_param import SparseParam
 NAMES = ("uniform", "erk", "global")
 
 
-def allocate(name: str, layers: Sequence[SparseParam]) -> None:
-    """Sets each layer's target. `global` depends on the scores, so it waits for `share_out`."""
-    require_choice("allocation", name, NAMES)
-    if name == "uniform":
+def allocate(given: str | Callable[..., Any], layers: Sequence[SparseParam]) -> None:
+    """Sets each layer's target. `global` and a function look at the weights, and so have to wait
+    until masks are chosen."""
+    if given == "uniform":
         return
+    name = given if isinstance(given, str) else name_of(given)
     if not layers:
         raise InputError(
             f"allocation={name!r} has nothing to share out: every layer has its own sparsity."
@@ -34,9 +35,10 @@ def allocate(name: str, layers: Sequence[SparseParam]) -> None:
                 f"'{layer.target}' fixes it. Use allocation='uniform', or a pattern such as "
                 "'unstructured'."
             )
-    if name == "global":
+    if given != "erk":
         for layer in layers:
-            layer.ranked_globally = True
+            layer.ranked_globally = given == "global"
+            layer.allocation = given if callable(given) else None
         return
     shapes = [layer.parameter.shape for layer in layers]
     for layer, kept in zip(layers, erk(shapes, layers[0].target.sparsity), strict=True):

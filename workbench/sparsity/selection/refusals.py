@@ -7,6 +7,7 @@ from torch import Tensor
 from workbench._errors import InputError, about, name_of, warn
 from workbench.patterns import NM, Pattern
 from workbench.patterns._adjustable import lacks_sparsity
+from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.engine.timeline import Timeline
 from workbench.sparsity.methods import Method
@@ -26,6 +27,11 @@ def check_one_shot(method: Method, schedule: Schedule) -> None:
             f"method {method.name!r} works in optimizer.step(), so it needs the optimizer. "
             "To prune once, use method='magnitude'."
         )
+
+
+def without_target(method: Method, pattern: Pattern) -> Pattern:
+    """A method that finds its own sparsity sets out from none."""
+    return pattern.at(0) if method.traits().finds_sparsity and is_adjustable(pattern) else pattern
 
 
 def check_pattern(method: Method, schedule: Schedule, pattern: Pattern, whose: str) -> None:

@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 
 from workbench._internals.torch import ConvNd
 from workbench.nn.modules.reclass import stock_class
+from workbench.sparsity.engine import shards
 from workbench.sparsity.selection.registry import EMBEDDINGS, layouts
 
 _ELEMENTWISE = (
@@ -36,7 +37,7 @@ class Links:
 
 
 class Reach(NamedTuple):
-    used: int  # the non-zero weights on some path
+    used: Tensor  # the non-zero weights on some path
     dead: int  # the outputs with no non-zero weight coming in, or none going out
 
 
@@ -68,7 +69,12 @@ def reach(links: Links, present: Callable[[nn.Module], Tensor]) -> dict[nn.Modul
         if module in links.sources:
             source = links.sources[module]
             needed[source] |= _inputs(stack, len(needed[source]))
-    return {m: Reach(int(torch.count_nonzero(stacks[m])), dead[m]) for m in order}
+    return {m: Reach(stacks[m].contiguous().view(torch.bool), dead[m]) for m in order}
+
+
+def non_zeros(module: nn.Module) -> Tensor:
+    weight: Any = module.weight
+    return layouts(module)["weight"](shards.whole(weight)).bool()
 
 
 def _grouped(stack: Tensor) -> Tensor:

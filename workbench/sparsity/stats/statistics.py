@@ -5,17 +5,16 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from workbench.backends.mask_counts import MaskCounts
 from workbench.patterns import NM, VNM
 from workbench.sparsity.calibration import products
 from workbench.sparsity.engine import shards
 from workbench.sparsity.engine.sparse_param import SparseParam
-from workbench.sparsity.selection.registry import layouts
 from workbench.sparsity.stats import connectivity
 
 Ratio = tuple[float, float]
@@ -65,10 +64,9 @@ class Statistics:
         self, layer: SparseParam, counts: MaskCounts, reach: connectivity.Reach | None
     ) -> _Figures:
         totals, size = counts.totals, layer.parameter.numel()
-        used, dead = reach or (
-            totals.non_zeros,
-            int(torch.count_nonzero(~counts.live_outputs)),
-        )
+        used, dead = totals.non_zeros, int(torch.count_nonzero(~counts.live_outputs))
+        if reach:
+            used, dead = int(torch.count_nonzero(reach.used)), reach.dead
         first = totals.kept if layer.history.flags is None else totals.first
         shared = totals.kept if layer.history.flags is None else totals.shared
         dense_flops = 2 * self._multiplications[layer]
@@ -101,17 +99,13 @@ class Statistics:
             return {layer: layer.parameter.numel() for layer in self._layers}
         return products.multiplications(self._layers)
 
-    @functools.cached_property
-    def _links(self) -> connectivity.Links:
-        return connectivity.find_links(self._layers[0].context.model)
-
     def _reach(
         self, all_counts: Mapping[SparseParam, MaskCounts]
     ) -> dict[SparseParam, connectivity.Reach]:
         """Empty while every neuron has weights on both sides, since then every weight is used."""
         if all(c.live_outputs.all() and c.live_inputs.all() for c in all_counts.values()):
             return {}
-        found = connectivity.reach(self._links, _present)
+        found = connectivity.reach(self._layers[0].context.links, connectivity.non_zeros)
         alone = (layer for layer in self._layers if len(layer.uses) == 1)
         return {x: found[x.uses[0].module] for x in alone if x.uses[0].module in found}
 
@@ -123,11 +117,6 @@ def _counts(layer: SparseParam) -> MaskCounts:
     full = layer.stack(torch.ones_like(layer.mask))
     masks = [full, full, full.view(torch.uint8)]
     return layer.backend.mask_counts(layer.stack(layer.weight), None, masks, _group_width(layer))
-
-
-def _present(module: nn.Module) -> Tensor:
-    weight: Any = module.weight
-    return layouts(module)["weight"](shards.whole(weight)).bool()
 
 
 def _group_width(layer: SparseParam) -> int:

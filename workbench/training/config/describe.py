@@ -29,7 +29,9 @@ def describe(thing: Any) -> Any:
     ):
         return repr(thing)
     cls = type(thing)
-    module = re.sub(r"^workbench\.sparsity\.(methods|schedules).*", r"workbench.\1", cls.__module__)
+    module = re.sub(
+        r"^workbench\.sparsity\.(methods|schedules|allocations).*", r"workbench.\1", cls.__module__
+    )
     module = "workbench.methods" if cls is Method else module
     module = re.sub(r"^(workbench\.patterns).*", r"\1", module)
     options = {key: describe(v) for key, v in vars(thing).items() if not key.startswith("_")}

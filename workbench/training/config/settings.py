@@ -61,7 +61,7 @@ class Settings:
     pattern: Any
     sparsity: float | None = None
     algorithm: str | None = None
-    allocation: str = "uniform"
+    allocation: Any = "uniform"
     permute: bool = False
     layers: Any = None
     exclude: Any = None

@@ -1,5 +1,6 @@
 """The objects that `wb.train` takes in place of a config's own, and how a run records them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,6 +8,8 @@ from torch import nn
 
 from workbench._build import build, build_part, not_a_group
 from workbench._errors import name_of
+from workbench.patterns import parse_pattern
+from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity import methods, schedules
 from workbench.training.config.describe import describe
 from workbench.training.config.settings import Settings
@@ -46,7 +49,19 @@ class UserObjects:
         if "_target_" not in settings.schedule:  # `auto`, which is the method's own
             own = build_part("schedule", settings.schedule)
             nodes["schedule"] = describe(schedules.make_schedule(own, method.default_schedule()))
+        if settings.allocation == "auto":
+            nodes["allocation"] = _own_allocation(settings, method)
         return replace(settings, **nodes)
+
+
+def _own_allocation(settings: Settings, method: methods.Method) -> str:
+    """It stays `auto` only where the answer depends on which layers the model has."""
+    if (own := method.default_allocation()) == "uniform":
+        return own
+    if isinstance(settings.layers, Mapping):
+        return "auto"
+    pattern = parse_pattern(build_part("pattern", settings.pattern), settings.sparsity)
+    return own if is_adjustable(pattern) else "uniform"
 
 
 NONE_GIVEN = UserObjects()

@@ -1,0 +1,2 @@
+_target_: workbench.methods.Movement
+lr: 0.01

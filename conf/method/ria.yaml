@@ -1,0 +1,2 @@
+_target_: workbench.methods.RIA
+power: 0.5

@@ -1,0 +1,3 @@
+_target_: workbench.methods.STR
+initial: -5.0
+decay: null
