@@ -5,22 +5,25 @@ import functools
 import itertools
 import math
 import re
+import string
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench._errors import InputError
 from workbench._internals.torch import TO_COPY, TorchDispatchMode, storage_id
 from workbench.patterns._ranking import summable
 from workbench.sparsity.calibration.batches import substituted
+from workbench.sparsity.calibration.head_start import HeadStart
 from workbench.sparsity.engine import shards
 from workbench.sparsity.engine.sparse_param import SparseParam
 
 Summarise = Callable[[Tensor], Tensor]
+_Sums = dict[SparseParam, tuple[Tensor, int]]  # a summary, and how many tokens it sums
 
 _aten = torch.ops.aten
 _INPUT_AT = {_aten.mm: 0, _aten.bmm: 0, _aten.convolution: 0, _aten.addmm: 1, _aten.baddbmm: 1}
@@ -130,7 +133,8 @@ class Inputs:
         self._layers, self._whose, self._data = layers, whose, layers[0].context.calibration
         self._chosen: dict[SparseParam, tuple[Tensor, Tensor | None]] = {}
         self._block: str | None = None
-        self._sums: dict[object, dict[SparseParam, tuple[Tensor, int]]] = {}
+        self._sums: dict[object, _Sums] = {}
+        self._head = HeadStart()
 
     @functools.cached_property
     def weights(self) -> dict[SparseParam, Tensor]:
@@ -167,33 +171,73 @@ class Inputs:
             self._sums[summarise] = self._summed(members, summarise)
         return self._sums[summarise][layer][0]
 
-    def _summed(
-        self, block: list[SparseParam], summarise: Summarise
-    ) -> dict[SparseParam, tuple[Tensor, int]]:
-        calls, weights = self._calls, self.weights
-        last = max((i for i, layer in enumerate(calls) if layer in block), default=0)
-        later = set(calls[last:]) - {*calls[:last], *block} if set(calls) == set(weights) else set()
-        sums: dict[SparseParam, Any] = dict.fromkeys(block, 0)
-        tokens = dict.fromkeys(block, 0)
+    def _summed(self, block: list[SparseParam], summarise: Summarise) -> _Sums:
+        batches = self._data.batches()
+        room = sum(weight.nbytes for weight in self.weights.values())
+        head, self._head = self._head, HeadStart(self._passed(block), room)
+        one = functools.partial(self._of_batch, block, summarise)
 
-        def see(product: Product) -> None:
-            if product.layer in later:
-                raise _Enough
-            if product.layer in sums:
-                inputs = product.inputs()
-                sums[product.layer] += summarise(inputs.to(summable(inputs)))
-                tokens[product.layer] += inputs.shape[1]
+        def short(index: int) -> _Sums | None:
+            # What the model makes of the stand-ins may be any error. The whole run then decides.
+            with contextlib.suppress(Exception), head.taken(index):
+                own = one(index)
+                return own if all(total.isfinite().all() for total, _ in own.values()) else None
+            return None
 
         with self._data.trial(evaluating=True):
-            for batch in self._data.batches():
-                with contextlib.suppress(_Enough):
-                    watch(weights, functools.partial(self._data.run, batch), see)
+            check = short(0) if 0 in head and 1 in head else None
+        with self._data.trial(evaluating=True):
+            sums = one(0)
+            trusted = _same(check, sums)
+            for index in range(1, len(batches)):
+                own = short(index) if trusted and index in head else None
+                for layer, (total, tokens) in (own or one(index)).items():
+                    _add(sums, layer, total, tokens)
         for layer in block:
-            if not tokens[layer]:
+            if layer not in sums or not sums[layer][1]:
                 raise InputError(
                     f"no calibration batch was multiplied by {layer.name}, so there are no inputs "
                     "to score it by. Leave it out with `exclude`."
                 )
-            if not sums[layer].isfinite().all():
+            if not sums[layer][0].isfinite().all():
                 raise InputError(f"the calibration inputs of {layer.name} hold NaN or infinity.")
-        return {layer: (sums[layer], tokens[layer]) for layer in block}
+        return {layer: sums[layer] for layer in block}
+
+    def _of_batch(self, block: list[SparseParam], summarise: Summarise, index: int) -> _Sums:
+        calls, weights, sums = self._calls, self.weights, _Sums()
+        last = max((i for i, layer in enumerate(calls) if layer in block), default=0)
+        later = set(calls[last:]) - {*calls[:last], *block} if set(calls) == set(weights) else set()
+
+        def see(product: Product) -> None:
+            if product.layer in later:
+                raise _Enough
+            if product.layer in block:
+                inputs = product.inputs()
+                _add(sums, product.layer, summarise(inputs.to(summable(inputs))), inputs.shape[1])
+
+        with self._head.recording(index), contextlib.suppress(_Enough):
+            watch(weights, functools.partial(self._data.run, self._data.batches()[index]), see)
+        return sums
+
+    def _passed(self, block: list[SparseParam]) -> list[nn.Module]:
+        """The numbered blocks of the same list that the model calls before this one."""
+        parent = block_of(block[0]).rpartition(".")[0]
+        earlier = itertools.takewhile(lambda layer: layer not in block, self._calls)
+        named = self._data.model.named_modules()
+        modules = {name: own for name, own in named if not isinstance(own, torch.jit.ScriptModule)}
+        return [
+            modules[name]
+            for name in dict.fromkeys(map(block_of, earlier))
+            if name in modules and name.rstrip(string.digits) == (parent and f"{parent}.")
+        ]
+
+
+def _add(sums: _Sums, layer: SparseParam, total: Tensor, tokens: int) -> None:
+    before, count = sums.get(layer, (0, 0))
+    sums[layer] = before + total, count + tokens
+
+
+def _same(ours: _Sums | None, whole: _Sums) -> bool:
+    if not ours or ours.keys() != whole.keys():
+        return False
+    return all(torch.equal(ours[x][0], whole[x][0]) and ours[x][1] == whole[x][1] for x in ours)
