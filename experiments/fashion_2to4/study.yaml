@@ -1,7 +1,7 @@
 format: 1
 common: >
   +exp=fashion_2to4 trainer.progress=false wandb.mode=disabled
-  backend=cpu trainer.device=cpu trainer.threads=1 hydra/launcher=joblib
+  trainer.precision=fp32 backend=cpu trainer.device=cpu trainer.threads=1 hydra/launcher=joblib
 arms:
   dense: method=dense
   SR-STE: method=sr_ste

@@ -4,7 +4,7 @@ common: >
   optimizer.weight_decay=0 pattern=unstructured allocation=uniform
   trainer.steps=1200 trainer.batch_size=128 trainer.eval_every=1.0 trainer.checkpoint_every=1.0
   trainer.compare_dense=false trainer.progress=false wandb.mode=disabled
-  backend=cpu trainer.device=cpu trainer.threads=1 hydra/launcher=joblib
+  trainer.precision=fp32 backend=cpu trainer.device=cpu trainer.threads=1 hydra/launcher=joblib
 arms:
   dense: method=dense sparsity=0
   # 16 rounds of 1,200 steps, with a snapshot of each round's masks.

@@ -4,7 +4,7 @@ common: >
   optimizer.lr=0.0005 lr_schedule.warmup=0.1
   data.eval_windows=128 trainer.eval_before=true trainer.eval_every=1.0 trainer.log_every=0.25
   trainer.checkpoint_every=1.0 trainer.progress=false wandb.mode=disabled
-  backend=cpu trainer.device=cpu trainer.threads=1 hydra/launcher=joblib
+  trainer.precision=fp32 backend=cpu trainer.device=cpu trainer.threads=1 hydra/launcher=joblib
 arms:
   trained: method=dense init_from=null trainer.steps=500 optimizer.lr=0.001 trainer.compare_dense=false
   dense: method=dense

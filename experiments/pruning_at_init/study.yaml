@@ -4,7 +4,7 @@ common: >
   pattern=unstructured sparsity=0.9,0.98,0.995,0.999 allocation=global exclude=null
   trainer.steps=800 trainer.batch_size=256 trainer.eval_every=1.0 trainer.checkpoint_every=1.0
   trainer.compare_dense=false trainer.progress=false wandb.mode=disabled
-  backend=cpu trainer.device=cpu trainer.threads=1 hydra/launcher=joblib
+  trainer.precision=fp32 backend=cpu trainer.device=cpu trainer.threads=1 hydra/launcher=joblib
 arms:
   dense: method=dense sparsity=0
   random: method=static
