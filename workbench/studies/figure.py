@@ -18,7 +18,7 @@ from workbench.views.charts import COLOURS, GREY
 from workbench.views.filters import same_value
 from workbench.views.paper import as_text
 
-_COLOURS = (*COLOURS, "#000000", "#7B3294", "#8C510A")
+_COLOURS = (*COLOURS, "#000000", "#7B3294", "#8C510A", "#B2182B", "#003C30", "#9ACD32")
 _MARKERS, _DASHES = "osD^v<>", ("-", "--", ":", "-.")
 _INCHES, _MOST_COLUMNS = (4.6, 3.5), 3
 _LOGIT_TICKS = (0.01, 0.1, 0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999, 0.9999)
