@@ -51,6 +51,7 @@ def setting_for(path):
         text = ["data=text", f"data.root={write_text('a.txt')}", "exclude=lm_head"]
         return [*words, *text, f"model.name=./{write_language_model('lm')}", "data.tokenizer=./lm"]
     words += ["pattern=fan_in", "sparsity=0.9"] if name == "srigl" else []
+    words += ["pattern=unstructured"] * (name == "str")
     return [*words, "model.width=16"]
 
 
