@@ -223,6 +223,14 @@ def test_a_level_is_one_cases_mean_over_seeds_and_where_takes_any_spelling():
         assert [line.get_ydata()[0] for line in axes.lines] == levels
 
 
+def test_a_label_leaves_out_what_the_panel_fixes():
+    cases = [Case("a", {"model": model, "lr": "1"}, [], []) for model in ("x", "y")]
+    rows = [{"arm": "a", **case.settings, "seed": 0, "step": 0, "y": 1} for case in cases]
+    axes = Figure().add_subplot()
+    _draw_panel(axes, Panel("step", "y", where={"model": "y"}), cases, rows)
+    assert axes.get_legend_handles_labels()[1] == ["a lr=1"]
+
+
 def test_a_file_as_it_is_pasted_and_saved_on_windows():
     write(format="1", arms={"dense": "method=dense\N{NO-BREAK SPACE}optimizer.lr=0.03"})
     text = Path("mine/study.yaml").read_text().replace("\n", "\r\n")

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,14 +61,15 @@ def _draw_panel(axes: Any, panel: Panel, cases: Sequence[Case], table: Sequence[
         colour = _COLOURS[style % len(_COLOURS)]
         if arm == panel.level:
             for dash, (case, own) in enumerate(groups):
-                name = arm if len(groups) == 1 else str(case)
+                name = arm if len(groups) == 1 else _label(case, panel)
                 last = {row["seed"]: row[panel.y] for row in own}  # a curve has many rows a seed
                 _draw_level(axes, name, last.values(), _DASHES[(dash + 2) % len(_DASHES)])
         elif arm not in (panel.arms or [arm]):
             continue
         elif panel.x in AXES_OF_CURVES:
             for dash, (case, own) in enumerate(groups):
-                _draw_curve(axes, panel, str(case), own, colour, _DASHES[dash % len(_DASHES)])
+                name = _label(case, panel)
+                _draw_curve(axes, panel, name, own, colour, _DASHES[dash % len(_DASHES)])
         elif groups := [(case, own) for case, own in groups if panel.x in own[0]]:
             _draw_points(axes, panel, groups, colour, _MARKERS[style % len(_MARKERS)])
     _dress(axes, panel)
@@ -76,6 +78,12 @@ def _draw_panel(axes: Any, panel: Panel, cases: Sequence[Case], table: Sequence[
 def _is_wanted(case: Case, panel: Panel) -> bool:
     """An arm that does not sweep a key passes any test of it."""
     return all(same_value(case.settings.get(key, v), v) for key, v in panel.where.items())
+
+
+def _label(case: Case, panel: Panel) -> str:
+    """Without what the whole panel has in common."""
+    own = {key: value for key, value in case.settings.items() if key not in panel.where}
+    return str(replace(case, settings=own))
 
 
 def _moments(values: Iterable[Any]) -> tuple[float, float]:
@@ -108,7 +116,10 @@ def _draw_points(
     try:
         xs = [_moments(row[panel.x] for row in own) for _, own in groups]
     except ValueError:  # names, such as those of the arms
-        names = [as_text(c if panel.x == "arm" else own[0][panel.x]) for c, own in groups]
+        names = [
+            as_text(_label(case, panel) if panel.x == "arm" else own[0][panel.x])
+            for case, own in groups
+        ]
         label = None if panel.x == "arm" else as_text(groups[0][0].arm)
         axes.errorbar(names, *np.array(ys).T, linestyle="", label=label, **look)
         axes.tick_params("x", labelrotation=90 if len(axes.get_xticks()) > 4 else 0)
