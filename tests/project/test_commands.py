@@ -41,6 +41,7 @@ ELSEWHERE = {
     "wandb *": "make process-check, with the agent offline",
     "*workbench.dashboard --project*": "nothing: it needs a W&B account",
     "python -m workbench.parity": "make test, which has every case",
+    "python experiments/*.py": "tests/studies/test_scripts.py, at a tiny size",
     "if *": "the next test",
     "exec *": "the next test",
 }
