@@ -175,7 +175,7 @@ class Inputs:
         batches = self._data.batches()
         room = sum(weight.nbytes for weight in self.weights.values())
         head, self._head = self._head, HeadStart(self._passed(block), room)
-        one = functools.partial(self._of_batch, block, summarise)
+        one = functools.partial(self._of_batch, block, self._later(block), summarise)
 
         def short(index: int) -> _Sums | None:
             # What the model makes of the stand-ins may be any error. The whole run then decides.
@@ -203,10 +203,18 @@ class Inputs:
                 raise InputError(f"the calibration inputs of {layer.name} hold NaN or infinity.")
         return {layer: sums[layer] for layer in block}
 
-    def _of_batch(self, block: list[SparseParam], summarise: Summarise, index: int) -> _Sums:
-        calls, weights, sums = self._calls, self.weights, _Sums()
+    def _later(self, block: list[SparseParam]) -> set[SparseParam]:
+        """The layers at whose first call the block has nothing more to show."""
+        calls = self._calls
+        if set(calls) != set(self.weights):
+            return set()
         last = max((i for i, layer in enumerate(calls) if layer in block), default=0)
-        later = set(calls[last:]) - {*calls[:last], *block} if set(calls) == set(weights) else set()
+        return set(calls[last:]) - {*calls[:last], *block}
+
+    def _of_batch(
+        self, block: list[SparseParam], later: set[SparseParam], summarise: Summarise, index: int
+    ) -> _Sums:
+        weights, sums = self.weights, _Sums()
 
         def see(product: Product) -> None:
             if product.layer in later:
