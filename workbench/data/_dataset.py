@@ -1,7 +1,5 @@
 """Makes torch's map-style Datasets into a Source."""
 
-import contextlib
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from workbench._errors import InputError, require_int, require_type, warn
 from workbench._internals.torch import tree_leaves, tree_map
+from workbench._random import borrowed_generators
 from workbench.data._images import has_channels_last
 from workbench.data._order import shuffled
 from workbench.data._source import Batch, Source, Split
@@ -119,7 +118,7 @@ class Datasets:
     def _batch(self, split: str, places: Iterable[int], seeds: Iterable[int]) -> Batch:
         dataset, indices = self._splits[split]
         items = []
-        with _borrowed_generators() as reseed:
+        with borrowed_generators() as reseed:
             for place, seed in zip(places, seeds, strict=True):
                 reseed(seed)
                 items.append(dataset[int(indices[place])])
@@ -144,24 +143,6 @@ def _require_dataset(name: str, thing: Any) -> None:
 def _kind(thing: Any) -> str:
     length = f" of {len(thing)}" if isinstance(thing, tuple | list) else ""
     return f"a {type(thing).__name__}{length}"
-
-
-@contextlib.contextmanager
-def _borrowed_generators() -> Iterator[Callable[[int], None]]:
-    """Gives a function that seeds the global generators, and puts them back as they were."""
-
-    def reseed(seed: int) -> None:
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed would reach the GPUs too
-
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield reseed
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _stack(items: list[Any]) -> Batch:

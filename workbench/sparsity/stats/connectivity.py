@@ -7,20 +7,18 @@ towards counting a weight as used.
 """
 
 import copy
-import random
 import re
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from workbench._internals.torch import ConvNd
+from workbench._random import borrowed_generators
 from workbench.nn.modules.reclass import stock_class
 from workbench.sparsity.engine import shards
 from workbench.sparsity.selection.registry import EMBEDDINGS, layouts
@@ -132,9 +130,7 @@ def _explore(module: nn.Module, links: Links) -> None:
 
 def _trace(module: nn.Module) -> fx.Graph | None:
     """A resumed run traces at another step, so what a forward draws must not count."""
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+    with borrowed_generators(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             return _Tracer().trace(_stand_in(module))
