@@ -131,6 +131,11 @@ def overload_name(operator: Any) -> str:
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
+def takes_hooks(optimizer: object) -> bool:
+    """A wrapper has no table of its own, and may pass on that of the optimizer inside it."""
+    return "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ())
+
+
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     return [hook for table in tables for hook in table.values()]

@@ -53,11 +53,11 @@ def is_pruned(model: nn.Module, state: Mapping[str, Tensor]) -> bool:
 
 def _contents(model: nn.Module, state: Mapping[str, Tensor]) -> Contents:
     contents = Contents(tied=ties(state), structure=structure(model))
-    transposed = _transposed_weights(model)
+    reductions = _reduction_axes(model)
     for key, tensor in state.items():
         if key in contents.tied:
             continue
-        axis = 0 if key in transposed or tensor.ndim < 2 else 1  # that of the reduction
+        axis = reductions.get(key, int(tensor.ndim > 1))
         if tensor.dtype not in STORED.values():
             contents.dtypes[key] = dtype_name(tensor.dtype)
         contents.tensors[key] = _smallest(_storable(tensor), axis)
@@ -82,11 +82,9 @@ def _smallest(tensor: Tensor, axis: int) -> Tensor | Sparse:
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _transposed_weights(model: nn.Module) -> set[str]:
-    """The keys of the weights that are stored as (reduction, outputs, ...)."""
+def _reduction_axes(model: nn.Module) -> dict[str, int]:
     return {
-        f"{name}.{attribute}".lstrip(".")
+        f"{name}.{attribute}".lstrip("."): registry.reduction_axis(layout)
         for name, module in model.named_modules()
         for attribute, layout in registry.layouts(module).items()
-        if registry.orientation(layout)[1]
     }

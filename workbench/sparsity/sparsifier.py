@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from workbench import _scratch
 from workbench._errors import InputError, name_of
 from workbench.backends.cuda import reuse
 from workbench.sparsity import convert
 from workbench.sparsity.engine import placement, saved, shards, watch
+from workbench.sparsity.engine.adapted import AdapterMasks
+from workbench.sparsity.engine.carried import Carrier
 from workbench.sparsity.engine.hooks import LoadHook, hook_optimizer
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.engine.updater import MaskUpdater, warn_if_unmasked
@@ -65,8 +68,13 @@ class Sparsifier:
             self._handles.append(self._context.model.register_state_dict_pre_hook(check))
         for candidate in self._unpruned():
             placement.install_unpruned(candidate, self._backend)
+        self._adapters = AdapterMasks(self._layers.values() if self._prunes else ())
+        self._carrier = Carrier(self)
+        self._resumed = False  # from a state that `wb.sparsify` found in the optimizer
         for optimizer, updater in zip(optimizers, updaters, strict=False):
-            self._handles += hook_optimizer(optimizer, updater)
+            self._handles += hook_optimizer(optimizer, updater, self._carrier.before_step)
+        for optimizer in optimizers[:1]:
+            self._handles += self._carrier.hook(optimizer)
         watch.add(self, optimizers if self._prunes else [])
 
     def masks(self) -> dict[str, Tensor]:
@@ -109,7 +117,10 @@ class Sparsifier:
         return reuse.unchanged(layer.parameter for layer in self._layers.values())
 
     def state_dict(self) -> dict[str, Any]:
-        """What an exact resume needs, beside the model's and the optimizer's own state."""
+        """What an exact resume needs beside the model's state and the optimizer's own.
+
+        `optimizer.state_dict()` carries a copy, unless the model is sharded.
+        """
         layers = {name: layer.state_dict() for name, layer in self._settled().items()}
         shared = saved.copied(self._context.state)
         timed = self._layers.items() if self._backend == "auto" else ()
@@ -125,6 +136,7 @@ class Sparsifier:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Leaves the weights alone: load the model's state too, before or after."""
         self._check_state(state)
+        self._carrier.notice_load()
         self._keep_interval(state.get("floored_interval", False))
         for name, layer in self._settled().items():
             layer.load_state_dict(state["layers"][name])
@@ -152,10 +164,13 @@ class Sparsifier:
             warn_if_unmasked(self._settled().values(), "finalizing")
         return convert.carry_out(self._release(), conversions)
 
-    def _release(self) -> nn.Module:
+    def _release(self, ship: bool = True) -> nn.Module:
+        """Without `ship`, the weights stay exactly as they are."""
         if self._active:
+            self._adapters.freeze()
             for layer in self._settled().values():
-                self._updaters[0].finalize(layer)
+                if ship:
+                    self._updaters[0].finalize(layer)
                 placement.install(layer, None)
             for candidate in self._unpruned():
                 placement.install_unpruned(candidate, None)
@@ -224,6 +239,8 @@ class Sparsifier:
 
     def _record(self, candidate: Candidate) -> LayerReport:
         weight = shards.whole(candidate.parameter)
+        if candidate.offloaded:
+            _scratch.touch(weight)
         sparsity = statistics.sparsity(weight)
         plan, by_input = placement.plan(candidate), placement.input_note(candidate)
         if candidate.skipped or not self._prunes:
@@ -236,6 +253,9 @@ class Sparsifier:
         if not layer.sparse:
             notes = [f"on stock torch in its {self._context.timeline.dense_phase(layer.step)}"]
         notes.append(by_input)
+        if layer.unseen:
+            which = f" expert {', '.join(map(str, layer.unseen))}" if layer.experts else " it"
+            notes.append(f"no calibration token reached{which}, so that is pruned by magnitude")
         if layer.pruning_func is not None:
             notes.append(f"pruned by {name_of(layer.pruning_func)}")
         if layer.backward is not None and placement.without_backward_rule(layer):

@@ -10,13 +10,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from workbench import backends
-from workbench._errors import InputError, name_of, require_choice, require_int, require_type, warn
+from workbench._errors import (
+    InputError,
+    name_of,
+    require_choice,
+    require_int,
+    require_type,
+    say,
+    warn,
+)
+from workbench._internals.torch import takes_hooks
 from workbench.backends import rules
+from workbench.backends.masked import MaskedBackend
+from workbench.nn.modules import adapters
 from workbench.patterns import _parse, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity import methods, schedules
 from workbench.sparsity.calibration.batches import Calibration, LossFn
-from workbench.sparsity.engine import allotting, permutation, placement, watch
+from workbench.sparsity.engine import allotting, carried, permutation, placement, watch
 from workbench.sparsity.engine.context import Context
 from workbench.sparsity.engine.proposals import obeys
 from workbench.sparsity.engine.sparse_param import SparseParam
@@ -77,8 +88,9 @@ def sparsify(
     Your training loop does not change. A second call on the same weights replaces the first.
 
     Args:
-        model: Any `torch.nn.Module`.
-        optimizer: The one that trains it, or a list of them. With None, it prunes once.
+        model: Any `torch.nn.Module`. Of a peft model, the base weights are pruned.
+        optimizer: The one that trains it, or a list of them. With None, it prunes once. Its
+            `state_dict` then holds the masks too, so a checkpoint of the two resumes exactly.
         method: A name such as "sr_ste" or "rigl", an object from `wb.methods`, or a function.
         pattern: Which masks are legal: "2:4", "2:4t", "unstructured", "block:4x4" and so on.
         sparsity: The share of the weights to remove, if the pattern does not fix it.
@@ -134,10 +146,8 @@ def sparsify(
     has_target = any(is_adjustable(c.pattern) and c.pattern.sparsity for c in selected)
     for candidate in selected:
         candidate.pattern = refusals.without_target(method, candidate.pattern)
-    chosen = [
-        SparseParam(c, backends.resolve(backend, c.parameter.device, rules.of(c.pattern)))
-        for c in selected
-    ]
+    chosen = [SparseParam(c, _backend_for(c, backend)) for c in selected]
+    refusals.check_offloaded(chosen, bool(optimizers), permute)
     given = _checked_masks({} if masks is None else masks, chosen, method)
     for layer in chosen:
         refusals.check_pattern(method, schedule, layer.target, layer.name)
@@ -149,13 +159,14 @@ def sparsify(
     timeline = refusals.timeline(method, schedule, total_steps, chosen)
     data = Calibration(model, calibration, loss_fn, example_inputs, seed)
     context = Context(model, timeline, data, seed)
-    shares = _share_out(chosen, optimizers)
+    shares = _share_out(chosen, optimizers, adapters.parameter_ids(model))
     for own, share in shares:
         for layer in share:
             layer.context = context
             if own is not None:
                 layer.optimizer = weakref.ref(own)
     refusals.check_timeline(method, timeline, chosen, bool(optimizers))
+    refusals.check_adapted(method, chosen, bool(optimizers), permute)
     method.setup(views := Layers(chosen, f"method {method.name!r}"))
     if Score(method.traits().score).needs_inputs:
         views.require_data("inputs")
@@ -171,31 +182,76 @@ def sparsify(
     updaters = [
         MaskUpdater(own, chosen if joint else own, method, backend, given) for _, own in shares
     ]
-    with Edits() as edits:
-        if permute and not deferred:
-            permutation.permute(chosen, optimizers, edits)
-        _start(updaters[:1] if joint else updaters, candidates, given)
-        edits.commit()
-    for updater in updaters:
-        updater.resume()
+    groups = [group for own in optimizers for group in own.param_groups]
+    parcel = _resumable(carried.find(groups), method, chosen)
+    if parcel and not carried.differing(parcel, chosen):  # which a first mask would spoil
+        for earlier in watch.holding(layer.parameter for layer in chosen):
+            earlier._release(ship=False)
+    else:
+        with Edits() as edits:
+            if permute and not deferred:
+                permutation.permute(chosen, optimizers, edits)
+            _start(updaters[:1] if joint else updaters, candidates, given)
+            edits.commit()
+        for updater in updaters:
+            updater.resume()
     hooks = permutation.defer(chosen, optimizers) if deferred else []  # ahead of the Sparsifier's
     sparsifier = Sparsifier(schedule, candidates, updaters, [o for o, _ in shares if o is not None])
     sparsifier._handles += hooks
     sparsifier._defaulted = defaulted if allocation == "global" else []
+    carried.take(groups)
+    if parcel and carried.differing(parcel, chosen):
+        carried.warn_not_resumed()
+    elif parcel:
+        sparsifier._carrier.resume(parcel)
+        sparsifier._resumed = True
+        say(f"the masks go on from step {chosen[0].step}, where the optimizer's state has them")
     return sparsifier
+
+
+def _backend_for(candidate: Candidate, name: str) -> MaskedBackend:
+    if candidate.offloaded:  # which is chosen on one device and kept on another
+        return backends.MASKED
+    return backends.resolve(name, candidate.parameter.device, rules.of(candidate.pattern))
+
+
+def _resumable(
+    parcel: carried.Parcel | None, method: methods.Method, layers: list[SparseParam]
+) -> carried.Parcel | None:
+    """Frozen weights that differ may be waiting for the method to prune them as it did before."""
+    if parcel is None:
+        return None
+    if reason := carried.objection(parcel, method.name, layers):
+        carried.warn_not_resumed(reason)
+    elif any(layer.parameter.requires_grad for layer in carried.differing(parcel, layers)):
+        carried.warn_not_resumed()
+    else:
+        return parcel
+    return None
 
 
 def listed_optimizers(given: Any) -> list[Optimizer]:
     optimizers = (
         [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     )
-    for optimizer in optimizers:
-        require_type("optimizer", optimizer, Optimizer, "a torch optimizer, a list of them or None")
-    return optimizers
+    return [_unwrapped(optimizer) for optimizer in optimizers]
+
+
+def _unwrapped(optimizer: Any) -> Optimizer:
+    """accelerate, Lightning and Fabric each hand out a wrapper whose `step` calls the real one."""
+    while not takes_hooks(optimizer) and hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    require_type("optimizer", optimizer, Optimizer, "a torch optimizer, a list of them or None")
+    if not takes_hooks(optimizer):
+        raise InputError(
+            f"a {type(optimizer).__name__} takes no hooks, since it never calls "
+            "Optimizer.__init__. Give the optimizer that it wraps."
+        )
+    return optimizer
 
 
 def _share_out(
-    layers: list[SparseParam], optimizers: list[Optimizer]
+    layers: list[SparseParam], optimizers: list[Optimizer], of_adapters: set[int]
 ) -> list[tuple[Optimizer | None, list[SparseParam]]]:
     """Each optimizer with the layers that it updates. Frozen layers keep time with the first."""
     if not optimizers:
@@ -209,12 +265,13 @@ def _share_out(
                 and owners.setdefault(layer.name, optimizer) is not optimizer
             ):
                 raise InputError(f"{layer.name} is in two of the optimizers; it can follow one.")
-    if not owners:
+    used = list(dict.fromkeys(owners.values()))
+    used = used or [own for own in optimizers if watch.parameter_ids(own) & of_adapters][:1]
+    if not used:
         raise InputError(
             "the optimizer holds none of the weights to prune. Build it from this model's "
             "parameters, or pass optimizer=None to prune once."
         )
-    used = list(dict.fromkeys(owners.values()))
     return [(o, [x for x in layers if owners.get(x.name, used[0]) is o]) for o in used]
 
 
@@ -251,7 +308,8 @@ def _start(
     inherited = {old: layers[id(old.parameter)] for old in held if id(old.parameter) in layers}
     # Choosing can still fail, so it reads the earlier latent weights where they lie.
     for old, new in inherited.items():
-        new.latent, new.written, new.mask = old.latent, old.written, old.mask
+        if not old.is_resting:
+            new.latent, new.written, new.mask = old.latent, old.written, old.mask
     first = [updater.first_proposals() for updater in updaters]
 
     if dropped := [old.name for old in held if old.sparse and old not in inherited]:

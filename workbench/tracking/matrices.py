@@ -43,7 +43,7 @@ class Frame:
         cls, mask: Tensor, orientation: Orientation, weight: tuple[Tensor, float] | None
     ) -> "Frame":
         matrix = registry.as_matrix(mask.cpu(), *orientation).contiguous().numpy()
-        channels = matrix.shape[1] // mask.shape[2:].numel()
+        channels = matrix.shape[1] // (mask.shape[2:].numel() if orientation[0] else 1)
         if weight is None:
             return cls(matrix, channels)
         return cls(matrix, channels, registry.as_matrix(weight[0], *orientation).numpy(), weight[1])

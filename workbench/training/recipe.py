@@ -120,6 +120,7 @@ class Recipe:
             if not steps and sparsifier._context.timeline.share(0) < 1:
                 sparsifier.finalize()
                 raise InputError("the schedule never reaches its target. Use schedule=constant.")
+        sparsifier._carrier.enabled = False  # a checkpoint holds its state already
         sparsifier._count_skipped_steps()  # the loop and the learning rate count them too
         return sparsifier
 

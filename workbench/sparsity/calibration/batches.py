@@ -13,8 +13,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from workbench._errors import InputError, require_type
+from workbench._internals.huggingface import one_expert_at_a_time
 from workbench._internals.torch import buffer_table, parameter_table, tree_leaves, tree_map_only
 from workbench.nn.modules.accelerated import as_stock
+from workbench.nn.modules.adapters import without_adapters
 
 if TYPE_CHECKING:
     from workbench.sparsity.engine.sparse_param import SparseParam
@@ -127,6 +129,8 @@ class Calibration:
         with contextlib.ExitStack() as stack:
             for manager in (
                 as_stock(self.model),
+                without_adapters(self.model),
+                one_expert_at_a_time(self.model),
                 torch.random.fork_rng(gpus),
                 torch.inference_mode(False),
                 torch.enable_grad(),

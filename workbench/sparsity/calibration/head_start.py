@@ -29,6 +29,9 @@ class HeadStart:
     def __contains__(self, batch: int) -> bool:
         return batch in self._outputs
 
+    def drop(self, batch: int) -> None:
+        self._outputs.pop(batch, None)
+
     @contextlib.contextmanager
     def recording(self, batch: int) -> Iterator[None]:
         outputs: list[Any] = []
@@ -42,7 +45,7 @@ class HeadStart:
             for last in self._blocks[-1:]:
                 stack.enter_context(_calling(last, functools.partial(keep, last.forward)))
             yield
-        self._outputs.pop(batch, None)
+        self.drop(batch)
         if len(outputs) == 1 and 0 < _size(outputs) <= self._room - _size(self._outputs):
             self._outputs[batch] = outputs[0]
 

@@ -13,7 +13,7 @@ from workbench.sparsity.engine.timeline import Timeline
 from workbench.sparsity.stats import connectivity
 
 if TYPE_CHECKING:
-    from workbench.sparsity.calibration.products import Inputs
+    from workbench.sparsity.calibration.inputs import Inputs
 
 
 @dataclass

@@ -37,7 +37,7 @@ class Gradient:
             self._so_far = grad.clone()
         elif self._so_far is not None:  # inside the mask, `.grad` has done the adding
             self._so_far.masked_fill_(layer.mask, 0).add_(grad)
-        layer.backend.apply_mask_(grad, layer.mask)
+        layer.backend.apply_mask_(grad, layer.ready_mask())
 
     def finish(self, grad_scale: float) -> None:
         """Sets `dense`, unless the gradient is missing or has overflowed."""

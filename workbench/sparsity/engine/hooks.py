@@ -25,7 +25,11 @@ class Stepper(Protocol):
     def after_step(self) -> None: ...
 
 
-def hook_optimizer(optimizer: Optimizer, stepper: Stepper) -> list[RemovableHandle]:
+def hook_optimizer(
+    optimizer: Optimizer, stepper: Stepper, first: Callable[[], None]
+) -> list[RemovableHandle]:
+    """`first` is called as each step begins."""
+
     def around(closure: Callable[[], Any]) -> Callable[[], Any]:
         """A closure runs inside the step, where it would otherwise see the dense weights."""
 
@@ -40,6 +44,7 @@ def hook_optimizer(optimizer: Optimizer, stepper: Stepper) -> list[RemovableHand
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if not _counts(optimizer, stepper):
             return None
+        first()
         if len(args) > 1 and callable(args[1]):
             stepper.unmask()
             return (args[0], around(args[1]), *args[2:]), kwargs

@@ -56,7 +56,7 @@ def permute(layers: Sequence[SparseParam], optimizers: Sequence[Optimizer], edit
     )
     for parameter in held.keys() & done.changes.keys():
         old = held[parameter]
-        for tensor in (old.mask, old.latent, old.written):
+        for tensor in (old.ready_mask(), old.latent, old.written):
             reorder(tensor, done.changes[parameter], edits)
     reasons = [f"{x.name} ({done.fixed[x.parameter]})" for x in layers if x.parameter in done.fixed]
     if len(reasons) == len(targets):
@@ -96,6 +96,5 @@ def _target(layer: SparseParam, holder: SparseParam) -> Target:
         return float((stack * layer.backend.choose(stack, pattern)).sum(dtype=torch.float64))
 
     magnitudes = holder.dense().float().abs().nan_to_num(0, 0)
-    _, transposed = registry.orientation(layer.layout)
-    inputs_dim = 0 if transposed else 1
+    inputs_dim = registry.reduction_axis(layer.layout)
     return Target(layer.parameter, magnitudes, pattern.n, pattern.m, layer.layout, inputs_dim, kept)

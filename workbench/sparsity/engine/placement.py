@@ -28,6 +28,8 @@ class Placement:
 
 def place(layer: SparseParam, requested: str) -> Placement:
     backend, weight = layer.backend, layer.parameter
+    if layer.offloaded:
+        return Placement(_MASKED, "offloaded")
     on_gpu, rule = backends.on_gpu(requested, weight.device), rules.of(layer.pattern)
     if on_gpu and requested == "auto":
         if rule is None:

@@ -1,12 +1,14 @@
 """Asks for new masks, and checks them. Nothing here writes to the model."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from workbench._errors import InputError
+from workbench._scratch import Bits, Stash
 from workbench.patterns import NM, Unstructured
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity.engine.sparse_param import SparseParam
@@ -14,28 +16,37 @@ from workbench.sparsity.interface.answers import Reweighted
 from workbench.sparsity.interface.layer_view import LayerView
 from workbench.sparsity.interface.layers import Layers
 from workbench.sparsity.interface.method import Method, overridden
+from workbench.sparsity.interface.score import demoted
 from workbench.sparsity.selection import registry
 
 
 class Proposal(NamedTuple):
-    """In the shape of this rank's part of the parameter."""
+    """What gives the tensors, in the shape of this rank's part of the parameter. They are put
+    away, since every layer's must wait until the last has been checked."""
 
-    mask: Tensor
-    values: Tensor | None = None  # for the weights that stay
+    mask: Callable[[], Tensor]
+    values: Callable[[], Tensor] | None  # for the weights that stay
+
+
+def _proposal(layer: SparseParam, stash: Stash, mask: Tensor, values: Tensor | None) -> Proposal:
+    later = None if values is None else stash.put(values)
+    if layer.can_rest:
+        return Proposal(functools.partial(Bits.of(mask).like, layer.parameter), later)
+    return Proposal(lambda: mask, later)
 
 
 def propose(
     method: Method, layers: Sequence[SparseParam], given: Mapping[str, Tensor]
 ) -> dict[SparseParam, Proposal]:
-    proposals = {}
+    proposals, stash = {}, Stash()
     for layer in layers:
         if layer.name in given and not layer.history.begun:
-            proposals[layer] = Proposal(layer.part(given[layer.name]))
+            proposals[layer] = _proposal(layer, stash, layer.part(given[layer.name]), None)
         elif layer.pruning_func is not None:
-            proposals[layer] = _from_pruning_func(layer)
+            proposals[layer] = _proposal(layer, stash, *_from_pruning_func(layer))
     if rest := [layer for layer in layers if layer not in proposals]:
         with torch.no_grad():
-            proposals |= _from_method(method, rest)
+            proposals |= _from_method(method, rest, stash)
     return proposals
 
 
@@ -46,7 +57,9 @@ def obeys(layer: SparseParam, mask: Tensor) -> bool:
     return (layer.pattern.at(None) if is_adjustable(layer.pattern) else layer.pattern).holds(mask)
 
 
-def _from_method(method: Method, layers: Sequence[SparseParam]) -> dict[SparseParam, Proposal]:
+def _from_method(
+    method: Method, layers: Sequence[SparseParam], stash: Stash
+) -> dict[SparseParam, Proposal]:
     proposals, fixed = {}, method.traits().fixed
     # Then every mask is one that the pattern itself chose, and checking the first is enough.
     trusted = not overridden(method) & {"update", "update_all"}
@@ -58,33 +71,54 @@ def _from_method(method: Method, layers: Sequence[SparseParam]) -> dict[SparsePa
         if mask is None and layer.sparse:
             continue
         wanted = f"method {method.name!r} must return a mask for {layer.name}"
-        mask = registry.as_tensor(mask, wanted, layer.shape).to(layer.weight.device, torch.bool)
+        mask = registry.as_tensor(mask, wanted, layer.shape).to(layer.device, torch.bool)
         if not (trusted and layer.sparse) and not obeys(layer, mask):
             raise InputError(
                 f"the mask that method {method.name!r} chose for {layer.name} does not obey "
                 f"pattern '{layer.pattern}'. layer.choose(scores) gives one that does."
             )
+        values = None if values is None else view._checked(values, "new weight")
+        if layer.unseen:
+            mask, values = _by_magnitude_where_unseen(view, mask, values)
         mask = layer.unstack(_without_old_zeros(view, mask) if fixed else mask)
-        values = None if values is None else layer.unstack(view._checked(values, "new weight"))
-        proposals[layer] = Proposal(mask, values)
+        values = None if values is None else layer.unstack(values)
+        proposals[layer] = _proposal(layer, stash, mask, values)
         if inputs := layer.context.inputs:
-            inputs.note(layer, mask, values)
+            inputs.note(layer, functools.partial(_pruned, layer, proposals[layer]))
     if missing := [x.name for x in layers if not x.sparse and x not in proposals]:
         raise InputError(f"method {method.name!r} gave no first mask for {', '.join(missing)}.")
     return proposals
 
 
+def _pruned(layer: SparseParam, proposal: Proposal) -> Tensor:
+    weight = layer.dense()
+    if proposal.values:
+        weight.copy_(proposal.values())
+    return weight.masked_fill_(~proposal.mask(), 0)
+
+
+def _by_magnitude_where_unseen(
+    layer: LayerView, mask: Tensor, values: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    weight, unseen = layer.weight, torch.zeros_like(mask)
+    unseen[layer._param.unseen if layer.experts else ...] = True
+    mask = torch.where(unseen, layer.choose(demoted(weight.abs(), layer.alive)), mask)
+    return mask, None if values is None else torch.where(unseen, weight, values)
+
+
 def _without_old_zeros(layer: LayerView, mask: Tensor) -> Tensor:
     """The scores already rank pruned weights last, so one returns only to fill the pattern."""
+    if layer.optimizer is None:  # so there is no later mask to remember them for
+        return mask & layer.alive
     if layer.first or "allowed" not in layer.state:
         alive = layer.alive
         layer.state["allowed"] = None if alive.all() else alive
     return mask if layer.state["allowed"] is None else mask & layer.state["allowed"]
 
 
-def _from_pruning_func(layer: SparseParam) -> Proposal:
+def _from_pruning_func(layer: SparseParam) -> tuple[Tensor, Tensor | None]:
     assert layer.pruning_func is not None and isinstance(layer.pattern, NM)
     dense = layer.stack(layer.dense())
     pruned, mask = registry.call_pruning_func(layer.pruning_func, dense, layer.pattern, layer.name)
     layer.legal = obeys(layer, mask)
-    return Proposal(layer.unstack(mask), None if layer.sparse else layer.unstack(pruned))
+    return layer.unstack(mask), None if layer.sparse else layer.unstack(pruned)

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from workbench import _scratch
 from workbench.backends.mask_counts import MaskCounts
 from workbench.backends.masked import MaskedBackend, Pruning, is_tiled
 from workbench.nn.ops.backward import BackwardRule
@@ -16,7 +17,20 @@ from workbench.sparsity.engine import saved, shards
 from workbench.sparsity.engine.context import Context
 from workbench.sparsity.engine.gradient import Gradient
 from workbench.sparsity.engine.mask_history import MaskHistory
+from workbench.sparsity.selection import registry
 from workbench.sparsity.selection.candidates import Candidate
+
+
+class _RestingMask:
+    """Gives `layer.mask` while that is not set. With no optimizer, a large mask is kept as bits:
+    at a byte for each weight, the masks would take half as much memory as a bf16 model."""
+
+    def __get__(self, layer: Any, owner: type) -> Tensor:
+        bits, weight = layer.bits, layer.weight
+        mask = torch.ones_like(weight, dtype=torch.bool) if bits is None else bits.like(weight)
+        if not layer.can_rest:
+            layer.mask = mask
+        return mask
 
 
 class SparseParam:
@@ -34,12 +48,17 @@ class SparseParam:
     """
 
     context: Context
+    mask: Tensor = cast(Tensor, _RestingMask())
 
     def __init__(self, candidate: Candidate, backend: MaskedBackend) -> None:
         assert candidate.layout is not None
         self.name, self.parameter = candidate.name, candidate.parameter
         self.uses, self.layout = candidate.uses, candidate.layout
-        self.shape = self.layout(torch.empty(self.parameter.shape, device="meta")).shape
+        self.shape = self.layout(blank := torch.empty(self.parameter.shape, device="meta")).shape
+        self.is_matrix = self.parameter.ndim == 2 and self.layout(blank) is blank
+        self.experts = self.shape[0] if self.layout in registry.OF_EXPERTS else 0
+        self.unseen: list[int] = []  # the experts that no calibration token reached
+        self.offloaded = candidate.offloaded
         self.pruning_func = candidate.pruning_func
         self.slicing, self.link = candidate.slicing, candidate.link
         self.target = candidate.pattern
@@ -52,8 +71,7 @@ class SparseParam:
         self.step = 0
         self.sparse = False
         self.legal = True  # its mask obeys the pattern, as a pruning_func's need not
-        self.mask = torch.ones_like(self.weight, dtype=torch.bool)
-        self.is_matrix = self.parameter.ndim == 2 and self.layout(self.mask) is self.mask
+        self.bits: _scratch.Bits | None = None
         self.history = MaskHistory()
         self.pinned = False  # its tensors keep their addresses, for a CUDA graph
         self.latent: Tensor | None = None  # only if the effective weight has lost something
@@ -69,7 +87,26 @@ class SparseParam:
 
     @property
     def weight(self) -> Tensor:
-        return shards.local(self.parameter)
+        own = shards.local(self.parameter)
+        return _scratch.touch(own) if self.offloaded else own
+
+    @property
+    def device(self) -> torch.device:
+        """That of its stacks."""
+        return self.offloaded or self.parameter.device
+
+    @property
+    def can_rest(self) -> bool:
+        return self.optimizer() is None and _scratch.is_large(self.parameter)
+
+    @property
+    def is_resting(self) -> bool:
+        return "mask" not in vars(self) and self.can_rest
+
+    def ready_mask(self) -> Tensor:
+        """For whatever needs the mask again and again."""
+        self.mask, self.bits = self.mask, None
+        return self.mask
 
     @property
     def grad(self) -> Tensor | None:
@@ -86,12 +123,13 @@ class SparseParam:
 
     def stack(self, part: Tensor) -> Tensor:
         """The whole tensor, as patterns and methods see it. Shards would cut through tiles."""
-        return self.layout(self.whole(part))
+        return self.layout(part.to(self.offloaded) if self.offloaded else self.whole(part))
 
     def unstack(self, stack: Tensor, spare: bool = False) -> Tensor:
         """The inverse of `stack`. The result is a copy, unless the caller can `spare` the stack."""
         if self.is_matrix:
-            alike = (stack.device, stack.stride()) == (self.mask.device, self.mask.stride())
+            own = self.weight if self.is_resting else self.mask
+            alike = (stack.device, stack.stride()) == (own.device, own.stride())
             if spare and alike and not shards.is_sharded(self.parameter):
                 return stack
             whole = stack
@@ -103,7 +141,7 @@ class SparseParam:
     def follow_parameter(self) -> None:
         """Catches up with a `model.to(...)`."""
         weight = self.parameter
-        if self.mask.device != weight.device:
+        if not self.is_resting and self.mask.device != weight.device:
             history, self.mask = self.history, self.mask.to(weight.device)
             history.flags, self.state = saved.moved((history.flags, self.state), weight.device)
             history.previous = None
@@ -122,7 +160,13 @@ class SparseParam:
 
     def best_mask(self) -> Tensor:
         """The mask of the dense weight's largest magnitudes."""
-        return self.unstack(self.backend.choose(self.stack(self.dense()), self.pattern))
+        return self.unstack(self.choose(self.stack(self.dense())))
+
+    def choose(self, stack: Tensor, by_sign: bool = False) -> Tensor:
+        """Each expert has a budget of its own."""
+        if self.experts:
+            return torch.stack([self.backend.choose(own, self.pattern, by_sign) for own in stack])
+        return self.backend.choose(stack, self.pattern, by_sign)
 
     def set_mask(self, mask: Tensor, for_real: bool = True) -> None:
         history = self.history
@@ -131,12 +175,14 @@ class SparseParam:
         history.begun |= for_real
         history.retire(self.mask, self.step, copy=self.pinned)
         self.mask = self.mask.copy_(mask) if self.pinned else mask
+        if self.can_rest:
+            self.bits = _scratch.Bits.of(vars(self).pop("mask"))
 
     def mask_counts(self, width: int = 4, of_latent: bool = False) -> MaskCounts:
         """Of the parameter as it stands, or of the latent weight."""
-        previous, flags = self.history.previous, self.history.flags
-        flags = self.mask.view(torch.uint8) if flags is None else flags
-        masks = self.mask, self.mask if previous is None else previous, flags
+        mask, previous, flags = self.mask, self.history.previous, self.history.flags
+        flags = mask.view(torch.uint8) if flags is None else flags
+        masks = mask, mask if previous is None else previous, flags
         latent = None if self.latent is None or self.exposed else self.stack(self.latent)
         weight = latent if of_latent and latent is not None else self.stack(self.weight)
         return self.backend.mask_counts(weight, latent, [*map(self.stack, masks)], width)
@@ -237,7 +283,7 @@ class SparseParam:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The keys that get a default here may be missing from a stored state."""
-        own = {"begun": state["sparse"], "legal": True, "method": {}, **state}
+        own = {"begun": state["sparse"], "legal": True, "unseen": [], "method": {}, **state}
         own |= {key: self.part(state[key]) if key in state else None for key in _TENSORS}
         vars(self).update({key: own[key] for key in _OWN})
         self.history = MaskHistory(**{name: own[key] for key, name in _OF_HISTORY.items()})
@@ -282,7 +328,7 @@ def refresh_by_magnitude(layers: Sequence[SparseParam], prune: bool) -> None:
 
 
 # The keys of a stored state.
-_OWN = ("mask", "latent", "written", "step", "sparse", "stale", "legal")
+_OWN = ("mask", "latent", "written", "step", "sparse", "stale", "legal", "unseen")
 _OF_HISTORY = {
     "previous_mask": "previous",
     "history": "flags",

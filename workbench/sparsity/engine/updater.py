@@ -9,7 +9,7 @@ from torch import Tensor
 from workbench._errors import TrainingError, warn
 from workbench._internals.torch import parameter_table
 from workbench.patterns._protocol import is_adjustable
-from workbench.sparsity.calibration.products import Inputs
+from workbench.sparsity.calibration.inputs import Inputs
 from workbench.sparsity.engine import allotting, backward_rules, optimizers, placement, shards
 from workbench.sparsity.engine.proposals import Proposal, propose
 from workbench.sparsity.engine.sparse_param import SparseParam, refresh_by_magnitude
@@ -153,7 +153,8 @@ class MaskUpdater:
     def can_fuse(self, layer: SparseParam, step: int) -> bool:
         """Whether choosing comes to keeping the largest weights, which one native pass does."""
         special = layer.ranked_globally or layer.pruning_func or shards.is_sharded(layer.parameter)
-        ready = self._by_magnitude and layer.sparse and not special
+        pooled = layer.experts and is_adjustable(layer.pattern)
+        ready = self._by_magnitude and layer.sparse and not (special or pooled)
         return ready and not layer.context.timeline.changes(step, layer.target)
 
     def _all(self) -> Layers:
@@ -176,7 +177,7 @@ class MaskUpdater:
         finally:
             context.inputs = None
         resized = (x for x in proposals if not x.sparse or self._changes(x))
-        if emptied := [x.name for x in resized if not x.whole(proposals[x].mask).any()]:
+        if emptied := [x.name for x in resized if not x.whole(proposals[x].mask()).any()]:
             warn(f"at this sparsity, these keep no weight at all: {', '.join(emptied)}.")
         return proposals
 
@@ -184,7 +185,8 @@ class MaskUpdater:
         return layer.context.timeline.changes(self.layers[0].step, layer.target)
 
     def _commit(self, proposals: Mapping[SparseParam, Proposal]) -> None:
-        for layer, (mask, values) in proposals.items():
+        for layer, proposal in proposals.items():
+            mask, values = proposal.mask(), proposal.values and proposal.values()
             layer.expose()
             if not layer.sparse:
                 layer.history = replace(layer.history, chosen_at=None, previous=None, interval=0)
@@ -239,7 +241,8 @@ class MaskUpdater:
         layer.gradient.wanted = bool(wanted)
         self._settle(layer)  # which a hook may have written to
         samples = layer.gradient.masked and not wanted and layer.pattern.sparsity >= _LEAST_SAMPLED
-        layer.link.mask = layer.mask if samples and not shards.is_sharded(layer.parameter) else None
+        apart = layer.is_resting or shards.is_sharded(layer.parameter)
+        layer.link.mask = layer.mask if samples and not apart else None
         layer.leak = None if layer.written is None else self.traits.leak
         placement.keep_up(layer, self.backend)
 
@@ -299,7 +302,7 @@ def warn_if_unmasked(layers: Iterable[SparseParam], doing: str) -> None:
 def _room(layer: SparseParam) -> Tensor:
     """The most non-zeros that any of the layer's masks could have here."""
     kept = torch.count_nonzero(layer.mask)
-    return kept.clamp(min=round((1 - layer.pattern.sparsity) * layer.mask.numel()))
+    return kept.clamp(min=round((1 - layer.pattern.sparsity) * layer.weight.numel()))
 
 
 def _warn_of_other_mask(layer: SparseParam) -> None:

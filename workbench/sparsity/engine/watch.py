@@ -1,4 +1,4 @@
-"""Knows the live Sparsifiers, and notices an optimizer that would train past their masks."""
+"""Knows the live Sparsifiers, and notices what would train past their masks."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -22,16 +23,21 @@ if TYPE_CHECKING:
 # For each Sparsifier, the optimizers that it has met; None if it has no mask to hold in training.
 _live: WeakKeyDictionary[Sparsifier, WeakSet[Optimizer] | None] = WeakKeyDictionary()
 _global_hook: list[RemovableHandle] = []
+_wrapping_hook: list[RemovableHandle] = []
 
 
 def add(sparsifier: Sparsifier, optimizers: Sequence[Optimizer]) -> None:
     _live[sparsifier] = WeakSet(optimizers) if optimizers else None
+    if not _wrapping_hook:
+        _wrapping_hook.append(register_module_module_registration_hook(_notice_adapter))
     if optimizers and not _global_hook:
         _global_hook.append(register_optimizer_step_pre_hook(torch.compiler.disable(_inspect)))
 
 
 def remove(sparsifier: Sparsifier) -> None:
     del _live[sparsifier]
+    if not _live:
+        _wrapping_hook.pop().remove()
     if _global_hook and all(met is None for met in _live.values()):
         _global_hook.pop().remove()
 
@@ -49,6 +55,11 @@ def updater_of(optimizer: Optimizer) -> MaskUpdater | None:
 
 def parameter_ids(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def _notice_adapter(parent: nn.Module, name: str, child: nn.Module) -> None:
+    for sparsifier in list(_live) if name == "base_layer" else ():
+        sparsifier._adapters.notice(parent, child)
 
 
 def _inspect(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

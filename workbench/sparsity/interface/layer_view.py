@@ -15,7 +15,8 @@ from workbench.patterns._adjustable import Units
 from workbench.patterns._protocol import is_adjustable
 from workbench.patterns._ranking import summable
 from workbench.patterns._stack import from_rows
-from workbench.sparsity.calibration import products
+from workbench.sparsity.calibration import inputs
+from workbench.sparsity.calibration.stand_ins import block_of
 from workbench.sparsity.engine import optimizers, shards
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.engine.timeline import Timeline
@@ -46,6 +47,8 @@ class LayerView:
         """Whether the layer is dense, and so has no mask to go on from."""
         self.state: dict[str, Any] = layer.state
         """The method's own, for this layer. It is part of the Sparsifier's `state_dict`."""
+        self.experts = layer.experts
+        """How many experts a mixture has, along the first dimension. 0 for any other layer."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LayerView) and other._param is self._param
@@ -120,20 +123,20 @@ class LayerView:
     @property
     def block(self) -> str:
         """The name of the numbered block that holds the layer, or else of the layer's module."""
-        return products.block_of(self._param)
+        return block_of(self._param)
 
     @property
     def input_norms(self) -> Tensor:
         """For each weight, the L2 norm of its input over all the calibration tokens. The blocks
         before this one have the masks that were just chosen for them."""
-        norms = self._inputs(products.energy).sqrt().repeat_interleave(self.shape[-2], dim=0)
+        norms = self._inputs(inputs.energy).sqrt().repeat_interleave(self.shape[-2], dim=0)
         return from_rows(norms, self.shape, channels_last=True)
 
     @property
     def input_gram(self) -> Tensor:
         """X^T X of the same inputs, as (reduction, reduction). A convolution has one for each
         group, in the order of `rows(..., channels_last=True)`."""
-        gram = self._inputs(products.gram).clone()
+        gram = self._inputs(inputs.gram).clone()
         return gram[0] if len(self.shape) == 2 else gram
 
     @property
@@ -150,7 +153,7 @@ class LayerView:
     def random(self) -> Tensor:
         """Uniform scores from `generator`."""
         draws = torch.rand(self.shape, generator=self.generator, dtype=torch.float32, device="cpu")
-        return draws.to(self._param.weight.device)
+        return draws.to(self._param.device)
 
     def from_parameter(self, tensor: Tensor) -> Tensor:
         """A view, in this layer's shape, of a tensor that has the parameter's own."""
@@ -171,8 +174,8 @@ class LayerView:
     # Making masks
 
     def choose(self, scores: Tensor) -> Tensor:
-        """The mask of the highest scores that `pattern` allows."""
-        return self._param.backend.choose(self._scores(scores), self.pattern, by_sign=True)
+        """The mask of the highest scores that `pattern` allows: in a mixture, for each expert."""
+        return self._param.choose(self._scores(scores), by_sign=True)
 
     def drop(self, mask: Tensor, scores: Tensor, fraction: float) -> Tensor:
         """The mask without the lowest-scoring `fraction` of its weights, blocks or channels."""
@@ -288,9 +291,9 @@ class LayerView:
         own[key].copy_(self._own(value, key))
 
     def _inputs(self, summarise: Callable[[Tensor], Tensor]) -> Tensor:
-        if (inputs := self._param.context.inputs) is None:
+        if (own := self._param.context.inputs) is None:
             raise InputError("a layer's inputs can be read only while its mask is being chosen.")
-        return inputs.sum_for(self._param, summarise)
+        return own.sum_for(self._param, summarise)
 
     def _pending(self, caller: str) -> tuple[Tensor, float]:
         grad, scale = self._param.grad, self._param.gradient.scale
@@ -301,7 +304,7 @@ class LayerView:
     def _checked(self, tensor: Any, what: str) -> Tensor:
         if not isinstance(tensor, Tensor) or tensor.shape != self.shape:
             raise InputError(f"the {what} of {self.name} must be a {tuple(self.shape)} tensor.")
-        return tensor.detach().to(self._param.parameter.device)
+        return tensor.detach().to(self._param.device)
 
     def _scores(self, given: Any) -> Tensor:
         scores = self._checked(given, "score")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from workbench._errors import InputError, require_choice
 from workbench.patterns._eased import eased
-from workbench.sparsity.calibration import batches, products
+from workbench.sparsity.calibration import batches, inputs
 from workbench.sparsity.engine import optimizers, shards
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.interface.layer_view import LayerView
@@ -107,7 +107,12 @@ class Layers:
             )
         if kind != "example" or self._data.example_inputs is None:
             self._data.require(self._whose, loss=kind == "loss")
-        products.require_whole(self._params, self._whose)
+        inputs.require_whole(self._params, self._whose)
+        if kind != "inputs" and any(layer.offloaded for layer in self._params):
+            raise InputError(
+                f"{self._whose} needs gradients, which an offloaded model does not give. "
+                "Use 'sparsegpt' or 'wanda', or load the model whole."
+            )
 
     def take_gradient(self, along: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Each layer's mean gradient on the calibration batches, which also becomes its `grad`.
@@ -126,10 +131,10 @@ class Layers:
 
         `summarise` gets (groups, tokens, reduction) and sums over the tokens, and the summary is
         that sum's mean. Prune the copy in place, and later blocks see the pruned layer's outputs.
+        In a mixture of experts, each expert is a group.
         """
-        inputs = products.Inputs(self._params, self._whose)
-        for layer, summary in inputs.in_order(summarise):
-            yield LayerView(layer), summary, layer.layout(inputs.weights[layer])
+        for layer, summary, weight in inputs.Inputs(self._params, self._whose).in_order(summarise):
+            yield LayerView(layer), summary, layer.layout(weight)
 
     def batches(self) -> list[Any]:
         """The calibration batches."""

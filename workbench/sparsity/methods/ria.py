@@ -51,7 +51,7 @@ class RIA(Method):
 
     def scores(self, layer: LayerView) -> Tensor:
         norms = layer.input_norms
-        size = rows(layer.weight).abs_().to(norms.dtype)
-        columns, outputs = size.sum(0, keepdim=True), size.sum(1, keepdim=True)
-        relative = torch.where(size > 0, size / columns + size / outputs, 0)
+        size = rows(layer.weight).abs_().to(norms.dtype).unflatten(0, (layer.experts or 1, -1))
+        columns, outputs = size.sum(1, keepdim=True), size.sum(2, keepdim=True)
+        relative = torch.where(size > 0, size / columns + size / outputs, 0).flatten(0, 1)
         return demoted(from_rows(relative, layer.shape) * norms**self.power, layer.alive)

@@ -102,16 +102,18 @@ class SparseGPT(Method):
             return _runs(starts, size), lambda worth, run: pattern.choose(worth.mT).mT
 
         def by_budget(worth: Tensor, run: range) -> Tensor:
-            ends = (
-                kept_count(groups * outputs * j, pattern.sparsity) for j in (run.start, run.stop)
+            ranked = worth.mT.reshape(layer.experts or 1, -1)  # each has a budget of its own
+            height = groups * outputs // len(ranked)
+            before, after = (
+                kept_count(height * j, pattern.sparsity) for j in (run.start, run.stop)
             )
-            before, after = ends
-            return top(worth.mT.flatten(), after - before).view(worth.mT.shape).mT
+            kept = torch.stack([top(own, after - before) for own in ranked])
+            return kept.view(worth.mT.shape).mT
 
         runs = _runs(range(0, size, self.block_size), size)
         if isinstance(pattern, Unstructured):
             return runs, by_budget
-        whole = _columns(pattern.choose(_stack(_worth(columns, upper), layer.shape)), groups)
+        whole = _columns(layer.choose(_stack(_worth(columns, upper), layer.shape)), groups)
         return runs, lambda worth, run: whole[:, run.start : run.stop]
 
 

@@ -49,8 +49,12 @@ class Wanda(Method):
             norms = energy.sqrt().repeat_interleave(layer.shape[-2], dim=0)
             worth = weight.abs() * from_rows(norms, layer.shape, channels_last=True)
             worth = demoted(worth, layer.alive)
-            by_row = isinstance(layer.pattern, Unstructured)
-            mask = _within_rows(worth, layer.pattern.sparsity) if by_row else layer.choose(worth)
+            if not isinstance(pattern := layer.pattern, Unstructured):
+                mask = layer.choose(worth)
+            elif layer.experts:
+                mask = torch.stack([_within_rows(own, pattern.sparsity) for own in worth])
+            else:
+                mask = _within_rows(worth, pattern.sparsity)
             weight.masked_fill_(~mask, 0)
             yield layer, mask
 

@@ -12,13 +12,14 @@ from torch import nn
 from workbench._errors import InputError, require_choice, require_type, unknown
 from workbench.nn import SemiSparseLinear
 from workbench.nn.dispatch.cache import DispatchCache
+from workbench.nn.modules import adapters
 from workbench.nn.modules.accelerated import host
 from workbench.nn.slicing.request import Slicing
 from workbench.patterns import Pattern, parse_pattern
 from workbench.patterns._protocol import is_adjustable
-from workbench.sparsity.selection import registry
+from workbench.sparsity.selection import offloaded, registry
 
-EXCLUDED, NOT_SELECTED = "excluded", "not selected"
+EXCLUDED, NOT_SELECTED, ADAPTER = "excluded", "not selected", "an adapter"
 
 Globs = str | Iterable[str] | None
 LayerSettings = Mapping[str, str | float | Pattern | Mapping[str, Any] | None]
@@ -42,12 +43,13 @@ class Use:
         return host(self.module, self.parent, self.attribute)
 
     def is_called(self, text: str) -> bool:
-        return text in (self.name, self.module_name)
+        names = self.name, self.module_name
+        return text in (*names, *map(adapters.plain_name, names))
 
     def matches(self, glob: str) -> bool:
         """A glob that matches a module takes everything inside it."""
-        parts = self.name.split(".")
-        prefixes = (".".join(parts[:count]) for count in range(1, len(parts) + 1))
+        paths = [name.split(".") for name in {self.name, adapters.plain_name(self.name)}]
+        prefixes = (".".join(own[:count]) for own in paths for count in range(1, len(own) + 1))
         return self.is_called(glob) or any(fnmatchcase(prefix, glob) for prefix in prefixes)
 
 
@@ -64,6 +66,7 @@ class Candidate:
     skipped: str | None = None
     unfit: bool = False  # skipped although it was selected, and of a kind that can be pruned
     slicing: Slicing | None = None
+    offloaded: torch.device | None = None  # where it is fetched to, for each call
     link: DispatchCache = field(init=False)
 
     def __post_init__(self) -> None:
@@ -93,16 +96,19 @@ def select(
     settings = layers.items() if isinstance(layers, Mapping) else ()
     patterns = {glob: _own_pattern(glob, own, pattern) for glob, own in settings}
     for_embeddings = {g for g in wanted if all(c.is_embedding for c in candidates if c.matches(g))}
+    of_adapters = adapters.parameter_ids(model)
     for candidate in candidates:
         matching = [glob for glob in wanted if candidate.matches(glob)]
-        if any(candidate.matches(glob) for glob in unwanted):
+        named = any(use.is_called(glob) for use in candidate.uses for glob in matching)
+        if id(candidate.parameter) in of_adapters and not named:
+            candidate.skipped = ADAPTER
+        elif any(candidate.matches(glob) for glob in unwanted):
             candidate.skipped = EXCLUDED
         elif wanted and not matching:
             candidate.skipped = NOT_SELECTED
         else:
             if patterns:
                 candidate.pattern, candidate.own_sparsity = patterns[matching[-1]]
-            named = any(use.is_called(glob) for use in candidate.uses for glob in matching)
             _examine(candidate, named or not for_embeddings.isdisjoint(matching))
     return candidates
 
@@ -117,16 +123,22 @@ def require_matches(globs: Iterable[str], candidates: Sequence[Candidate]) -> No
 def _find(model: nn.Module, pattern: Pattern) -> list[Candidate]:
     modules = dict(model.named_modules(remove_duplicate=False))
     found: dict[int, Candidate] = {}
+    away = offloaded.weights_of(model)
     for name, module in modules.items():
         parent = modules[name.rpartition(".")[0]] if name else None
         for attribute, parameter in module.named_parameters(recurse=False):
-            if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            use = Use(name, module, parent, attribute)
+            parameter, device = away.get(use.name, (parameter, None))
+            # An offloaded model's biases stay where they are.
+            blank = parameter.is_meta and not (away and parameter.ndim < 2)
+            if nn.parameter.is_lazy(parameter) or blank:
                 raise InputError(
                     f"layer {name!r} has no values yet. Initialise the model, then sparsify it."
                 )
             if parameter.ndim >= 2:
                 candidate = found.setdefault(id(parameter), Candidate(parameter, pattern))
-                candidate.uses.append(Use(name, module, parent, attribute))
+                candidate.uses.append(use)
+                candidate.offloaded = candidate.offloaded or device
     return list(found.values())
 
 

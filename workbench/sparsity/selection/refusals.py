@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from workbench._errors import InputError, about, name_of, warn
+from workbench.nn.modules.adapters import adapters_in
 from workbench.patterns import NM, Pattern
 from workbench.patterns._adjustable import lacks_sparsity
 from workbench.patterns._protocol import is_adjustable
@@ -12,7 +13,7 @@ from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.engine.timeline import Timeline
 from workbench.sparsity.methods import Method
 from workbench.sparsity.schedules import Constant, Schedule
-from workbench.sparsity.selection.candidates import EXCLUDED, NOT_SELECTED, Candidate
+from workbench.sparsity.selection.candidates import ADAPTER, EXCLUDED, NOT_SELECTED, Candidate
 from workbench.sparsity.stats import statistics
 
 _NOTICEABLE = 0.01  # between the sparsity asked for and that of the masks given
@@ -76,6 +77,37 @@ def check_timeline(
             )
 
 
+def check_offloaded(layers: Sequence[SparseParam], steps: bool, permute: bool) -> None:
+    if (steps or permute) and (name := next((x.name for x in layers if x.offloaded), None)):
+        raise InputError(
+            f"{name} is offloaded, so it can be pruned once, but neither trained nor permuted. "
+            "Leave out the optimizer and `permute`, or load the model whole."
+        )
+
+
+def check_adapted(
+    method: Method, layers: Sequence[SparseParam], steps: bool, permute: bool
+) -> None:
+    if not (method.traits().prunes and adapters_in(layers[0].context.model)):
+        return
+    if permute:
+        raise InputError("permute=True cannot follow adapters. Prune first, and then add them.")
+    if steps and not any(layer.parameter.requires_grad for layer in layers):
+        check_frozen(method)
+
+
+def check_frozen(method: Method) -> None:
+    """For a model of which only adapters train."""
+    if method.traits().fixed or not method.traits().prunes:
+        return
+    cause = (
+        f"method {method.name!r} moves its masks as the weights train, and here only adapters do"
+    )
+    if not method.straight_through:
+        raise InputError(f"{cause}. Use 'magnitude', 'gmp', 'wanda' or 'sparsegpt'.")
+    warn(f"{cause}. So it gains nothing over 'magnitude'.")
+
+
 def warn_of_surprises(
     method: Method,
     candidates: Sequence[Candidate],
@@ -100,7 +132,7 @@ def _warn_if_most_is_skipped(
     candidates: Sequence[Candidate], layers: Sequence[SparseParam]
 ) -> None:
     """Of the weights that the user has not left out."""
-    wanted = [c for c in candidates if c.skipped not in (EXCLUDED, NOT_SELECTED)]
+    wanted = [c for c in candidates if c.skipped not in (EXCLUDED, NOT_SELECTED, ADAPTER)]
     skipped = [c for c in wanted if c.skipped]
     left, size = (sum(c.parameter.numel() for c in own) for own in (skipped, wanted))
     if left > size / 2:

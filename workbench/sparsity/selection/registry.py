@@ -104,9 +104,33 @@ def layouts(module: nn.Module, requested: bool = False) -> dict[str, Layout]:
             return of_module(module, own)
     if any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and "weight" in own:
         return {"weight": Tensor.t}  # Hugging Face's GPT-2 stores (in, out)
+    if not added(module) and (of_experts := _of_experts(module)):
+        return of_experts
     if added(module) or (requested and isinstance(module, EMBEDDINGS)):
         return dict.fromkeys(own, as_stack)
     return {}
+
+
+def _experts(weight: Tensor) -> Tensor:
+    return weight
+
+
+def _transposed_experts(weight: Tensor) -> Tensor:
+    return weight.mT
+
+
+OF_EXPERTS = (_experts, _transposed_experts)
+# Those of transformers' mixtures that do not say themselves whether they store (in, out).
+_IS_TRANSPOSED = {"Llama4TextExperts": True, "JetMoeParallelExperts": False}
+
+
+def _of_experts(module: nn.Module) -> dict[str, Layout]:
+    """A mixture of experts that holds each projection as one (experts, out, in) parameter."""
+    transposed = getattr(module, "is_transposed", _IS_TRANSPOSED.get(type(module).__name__))
+    if not isinstance(transposed, bool):
+        return {}
+    own = module.named_parameters(recurse=False)
+    return {name: OF_EXPERTS[transposed] for name, weight in own if weight.ndim == 3}
 
 
 def kinds() -> list[str]:
@@ -132,13 +156,22 @@ def _convolution(groups: int, transposed: bool, weight: Tensor) -> Tensor:
 
 
 def orientation(layout: Layout) -> tuple[int, bool]:
-    """(groups, transposed): all that it takes to store a layout."""
+    """(groups, transposed): all that it takes to store a layout. A mixture's has 0 groups."""
+    if layout in OF_EXPERTS:
+        return 0, layout is _transposed_experts
     return layout.args if isinstance(layout, functools.partial) else (1, layout is Tensor.t)
+
+
+def reduction_axis(layout: Layout) -> int:
+    """Of the parameter."""
+    groups, transposed = orientation(layout)
+    return (1 if groups else 2) - transposed
 
 
 def as_matrix(weight: Tensor, groups: int, transposed: bool) -> Tensor:
     """(outputs, reduction), with a convolution's input channels last."""
-    return rows(_convolution(groups, transposed, weight), channels_last=True)
+    stack = _convolution(groups, transposed, weight) if groups else OF_EXPERTS[transposed](weight)
+    return rows(stack, channels_last=True)
 
 
 def call_pruning_func(

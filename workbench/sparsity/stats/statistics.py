@@ -105,6 +105,8 @@ class Statistics:
         """Empty while every neuron has weights on both sides, since then every weight is used."""
         if all(c.live_outputs.all() and c.live_inputs.all() for c in all_counts.values()):
             return {}
+        if any(layer.offloaded for layer in self._layers):  # whose modules hold no values
+            return {}
         found = connectivity.reach(self._layers[0].context.links, connectivity.non_zeros)
         alone = (layer for layer in self._layers if len(layer.uses) == 1)
         return {x: found[x.uses[0].module] for x in alone if x.uses[0].module in found}
