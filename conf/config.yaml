@@ -8,6 +8,7 @@ defaults:
   - schedule: auto
   - optimizer: adamw
   - lr_schedule: cosine
+  - lora: null
 
 name: run
 pattern: "2:4t"

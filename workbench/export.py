@@ -29,6 +29,7 @@ def _export(words: Sequence[str]) -> None:
     add("run", metavar="RUN", help="a run directory")
     add("--trust", action="store_true", help="run whatever code its config names")
     add("--out", metavar="FOLDER", help="default: RUN/export")
+    add("--onnx", action="store_true", help="write model.onnx too, and check it in onnxruntime")
     add("--overwrite", action="store_true", help="replace an earlier export in that folder")
     options = parser.parse_args(words)
     run = load_run(options.run)
@@ -40,7 +41,9 @@ def _export(words: Sequence[str]) -> None:
         model = run.model()
     if run.status != "finished":
         warn(f"the run's status is {run.status!r}, so these are the newest weights that it saved.")
-    report = export_model(model, folder, _example_inputs(run), overwrite=options.overwrite)
+    choices = {"overwrite": options.overwrite, "onnx": options.onnx}
+    tokenizer = run.config["data"].get("tokenizer")
+    report = export_model(model, folder, _example_inputs(run), tokenizer=tokenizer, **choices)
     print(f"{report}\n\nin {folder}")
 
 

@@ -27,3 +27,13 @@ class Logits(nn.Module):
 
     def forward(self, tokens):
         return self.lm(tokens).logits
+
+
+def tiny(kind, **options):
+    """A language model of transformers' such as "llama" or "mixtral", in evaluation."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32}
+    sizes |= {"pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.2}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | options)).eval()

@@ -10,6 +10,7 @@ MODULES = [
     *(f"workbench.{name}" for name in ("methods", "patterns", "schedules", "nn", "models", "data")),
     *(f"workbench.{name}" for name in ("tasks", "callbacks", "lr_schedules", "parity", "export")),
     "workbench.allocations",
+    *(f"workbench.integrations.{name}" for name in ("transformers", "lightning")),
 ]
 # Users are handed these, and never call their constructors.
 MADE_BY_THE_LIBRARY = {"Sparsifier", "LayerView", "Layers", "Timeline"}

@@ -112,7 +112,7 @@ def test_so_is_that_of_a_transformer(monkeypatch):
     batches, taken, take = list(torch.randint(50, (3, 2, 8))), [], HeadStart.taken
     monkeypatch.setattr(HeadStart, "taken", lambda own, i: taken.append(i) or take(own, i))
     assert_as_with_whole_runs(model, "sparsegpt", batches, monkeypatch)
-    assert taken == [0, 1, 2] * 2
+    assert taken == [0, 0, 1, 2] * 2  # the first of each is the trial
 
 
 def blocks_run(count, tokens):
@@ -122,6 +122,11 @@ def blocks_run(count, tokens):
 def test_a_further_batch_runs_three_blocks_for_each():
     # The one before, its own, and the start of the next. The first and the last lack one.
     assert blocks_run(3, 8) - blocks_run(2, 8) == 3 * DEPTH - 2
+
+
+def test_the_first_batch_too_runs_a_fixed_number_of_blocks_for_each():
+    # Two whole passes, and for each block from the third on a trial of its start.
+    assert blocks_run(1, 8) == 2 * DEPTH + (3 * DEPTH - 2) + 3 * (DEPTH - 2) - 1
 
 
 def test_no_more_is_kept_than_the_weights_take():

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench._errors import InputError, require_int, require_number, require_type, say
+from workbench._errors import InputError, require_type, say
 from workbench.data._listing import counted, files_in, warn_of_repeats
 from workbench.data._python_reference import python_reference
 from workbench.data._tokenizers import BYTES, pretrained_tokenizer
-from workbench.data._tokens import Tokens, tokenised
-from workbench.data._windows import Windows
+from workbench.data._tokens import tokenised
+from workbench.data._windows import Windows, check_sizes, three_splits
 
 _Places = str | Path | Sequence[str | Path]
 _SUFFIXES = (".txt", ".md", ".rst")
+_SPLITS = {"root": "train", "validation": "eval", "test": "test"}
 
 
 class TextFiles(Windows):
@@ -27,6 +28,7 @@ class TextFiles(Windows):
         eval_windows: Validation and test each use up to this many windows. None is all.
         held_out: The share of `root` to set aside for each split that is not given.
         encoding: For files with no byte order mark. By default, UTF-8.
+        test_windows: In place of `eval_windows`, for the test.
 
     Example:
         >>> import pathlib
@@ -45,11 +47,9 @@ class TextFiles(Windows):
         eval_windows: int | None = 256,
         held_out: float = 0.05,
         encoding: str | None = None,
+        test_windows: int | None = None,
     ) -> None:
-        require_int("context", context)
-        require_number("held_out", held_out, 0, 1)
-        if eval_windows is not None:
-            require_int("eval_windows", eval_windows)
+        check_sizes(context, held_out, eval_windows=eval_windows, test_windows=test_windows)
         if encoding is not None:
             _require_encoding(encoding)
         places = {"root": python_reference() if root is None else root}
@@ -60,15 +60,11 @@ class TextFiles(Windows):
         text = {key: tokenised(own, coder, encoding) for key, own in files.items()}
         if len({own.path for own in text.values()}) < len(text):
             raise InputError("root, validation and test must not be copies of the same text.")
-        for key, own in text.items():
-            _require_a_window(f"{key} {places[key]}", own, context, held=0)
-        lacking = [key for key in ("test", "validation") if key not in text]
-        each = max(context + 1, round(len(text["root"]) * held_out))
-        _require_a_window(f"root {places['root']}", text["root"], context, each * len(lacking))
-        for key in lacking:
-            text["root"], text[key] = text["root"].split(each)
-        splits = {"train": text["root"], "eval": text["validation"], "test": text["test"]}
-        super().__init__(splits, coder.vocab_size, context, eval_windows)
+        names = {_SPLITS[key]: f"{key} {place}" for key, place in places.items()}
+        splits = three_splits(
+            {_SPLITS[k]: own for k, own in text.items()}, names, context, held_out
+        )
+        super().__init__(splits, coder.vocab_size, context, eval_windows, test_windows)
 
 
 def _require_encoding(encoding: str) -> None:
@@ -106,12 +102,3 @@ def _apart(files: dict[str, list[Path]]) -> dict[str, list[Path]]:
     if not train or len(held) < sum(len(own) for key, own in files.items() if key != "root"):
         raise InputError("root, validation and test must be different files.")
     return {**files, "root": train}
-
-
-def _require_a_window(name: str, tokens: Tokens, context: int, held: int) -> None:
-    if len(tokens) - held <= context:
-        aside = f" beside the {held} that are held out" if held else ""
-        raise InputError(
-            f"{name} has {len(tokens)} tokens, and a context of {context} needs "
-            f"{context + 1}{aside}. Give more text, or lower data.context."
-        )

@@ -16,6 +16,11 @@ class Tokenizer:
     vocab_size: int
     identity: str  # differs if the tokens could
     separator: tuple[int, ...] = ()  # goes between files
+    marked: Callable[[str], np.ndarray] | None = None
+
+    def encode_marked(self, text: str) -> np.ndarray:
+        """With the special tokens that the tokenizer adds to a text, such as one at its start."""
+        return (self.marked or self.encode)(text)
 
 
 BYTES = Tokenizer(lambda text: np.frombuffer(text.encode(), np.uint8), 256, "bytes")
@@ -32,11 +37,12 @@ def pretrained_tokenizer(name: str) -> Tokenizer:
             f"{place} has no tokenizer. Save one there, or name one with data.tokenizer."
         )
 
-    def encode(text: str) -> np.ndarray:
-        return np.array(own.encode(text, add_special_tokens=False, verbose=False), np.int64)
+    def encode(text: str, marked: bool = False) -> np.ndarray:
+        return np.array(own.encode(text, add_special_tokens=marked, verbose=False), np.int64)
 
     vocabulary = own.get_vocab()
     rules = own.backend_tokenizer.to_str() if own.is_fast else sorted(vocabulary.items())
     separator = () if own.eos_token_id is None else (own.eos_token_id,)
     identity = hashlib.sha256(repr((type(own).__name__, rules, separator)).encode()).hexdigest()
-    return Tokenizer(encode, max(vocabulary.values()) + 1, identity, separator)
+    size = max(vocabulary.values()) + 1
+    return Tokenizer(encode, size, identity, separator, lambda text: encode(text, marked=True))

@@ -1,7 +1,7 @@
 """Text files as one file of tokens in the cache, which is written once and never held in memory."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,15 +42,35 @@ class Tokens:
 
 def tokenised(files: Sequence[Path], tokenizer: Tokenizer, encoding: str | None) -> Tokens:
     """The cache goes by the files' content, so an edit is noticed and a move costs nothing."""
+
+    def chunks() -> Iterator[np.ndarray]:
+        for number, file in enumerate(files):
+            if number:
+                yield np.array(tokenizer.separator)
+            yield from map(tokenizer.encode, pieces(file, encoding))
+
+    what = f"{files[0]}" + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+    return cached((encoding, [_digest(file) for file in files]), tokenizer, what, chunks)
+
+
+def cached(
+    source: tuple[object, ...],
+    tokenizer: Tokenizer,
+    what: str,
+    chunks: Callable[[], Iterator[np.ndarray]],
+) -> Tokens:
+    """`source` differs if the text could."""
     dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
-    recipe = (_FORMAT, tokenizer.identity, encoding, [_digest(file) for file in files])
+    recipe = (_FORMAT, tokenizer.identity, *source)
     path = _paths.cache() / "tokens" / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()}.bin"
     try:
         if not path.is_file():
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):  # of several ranks or jobs, one does the work
                 if not path.is_file():
-                    _write(path, dtype, files, tokenizer, encoding)
+                    say(f"tokenising {what}")
+                    with open_atomically(path) as out:
+                        out.writelines(own.astype(dtype).tobytes() for own in chunks())
     except OSError as error:
         raise InputError(
             f"cannot write tokens to {path.parent}: {error.strerror}. "
@@ -65,15 +85,3 @@ def _digest(path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
-
-
-def _write(
-    path: Path, dtype: np.dtype, files: Sequence[Path], tokenizer: Tokenizer, encoding: str | None
-) -> None:
-    say(f"tokenising {files[0]}" + (f" and {len(files) - 1} more" if len(files) > 1 else ""))
-    with open_atomically(path) as out:
-        for number, file in enumerate(files):
-            if number:
-                out.write(np.array(tokenizer.separator, dtype).tobytes())
-            for piece in pieces(file, encoding):
-                out.write(tokenizer.encode(piece).astype(dtype).tobytes())

@@ -7,6 +7,10 @@ from torch import nn
 
 from workbench._errors import InputError, require_choice, require_type, warn
 from workbench.data._hub import loading, located
+from workbench.models._hub_config import changed
+from workbench.packing.huggingface import turn_cache_off
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def causal_lm(
@@ -15,16 +19,18 @@ def causal_lm(
     revision: str | None = None,
     vocab_size: int | None = None,
     context: int | None = None,
+    dtype: str | torch.dtype = "float32",
     **changes: Any,
 ) -> nn.Module:
-    """Loads a Hugging Face causal language model, in float32. Needs the `transformers` extra.
+    """Loads a Hugging Face causal language model. Needs the `transformers` extra.
 
     Args:
         name: A model on the hub, or a folder that `save_pretrained` wrote.
         pretrained: Whether to load its weights. If not, they are random.
         revision: A branch, a tag or a commit on the hub.
         vocab_size, context: The data's sizes. A model that has no room for them is refused.
-        **changes: Keys to set in the model's config.
+        dtype: That of the weights: "float32", "bfloat16", "float16", or "auto" for the files' own.
+        **changes: Keys to set in the model's config. What derives from them follows.
 
     Example:
         >>> from transformers import GPT2Config
@@ -34,27 +40,27 @@ def causal_lm(
     """
     require_type("pretrained", pretrained, bool, "true or false")
     require_type("revision", revision, str | None, "a branch, a tag or a commit")
+    dtype = str(changes.pop("torch_dtype", dtype)).removeprefix("torch.")  # its older name
+    require_choice("dtype", dtype, ["auto", *_DTYPES.values(), *_DTYPES])
+    dtype = _DTYPES.get(dtype, dtype)
     place = located("name", name)
     with loading("model", place, extra="transformers"):
         from transformers import AutoConfig, AutoModelForCausalLM
 
         origin: dict[str, Any] = {"revision": revision or "main", "trust_remote_code": False}
-        # Training has no use for a key-value cache, and a recomputed block would add to it twice.
-        config = AutoConfig.from_pretrained(place, use_cache=False, **origin)
-        for key, value in changes.items():
-            require_choice("key", key, [*config.to_dict(), *config.attribute_map])
-            setattr(config, key, value)
+        config = changed(AutoConfig.from_pretrained(place, **origin), changes)
         if pretrained:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                place, config=config, dtype=torch.float32, output_loading_info=True, **origin
+                place, config=config, dtype=dtype, output_loading_info=True, **origin
             )
             model, report = loaded
             if missing := sorted(report["missing_keys"]):
                 raise InputError(f"{place} has no weights for {', '.join(missing[:3])}.")
         else:
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=False
-            )
+            own = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
+            model = AutoModelForCausalLM.from_config(config, dtype=own, trust_remote_code=False)
+    if "use_cache" not in changes:
+        turn_cache_off(model)
     _require_room(model, place, vocab_size, context, pretrained)
     _require_causal(model.eval(), place)
     return model.train()
@@ -63,7 +69,7 @@ def causal_lm(
 def _require_room(
     model: Any, place: str, vocab_size: int | None, context: int | None, pretrained: bool
 ) -> None:
-    longest = getattr(model.config, "max_position_embeddings", None)
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if context and longest and context > longest > 0:
         raise InputError(
             f"{place} takes {longest} tokens at most. Lower data.context from {context}."
@@ -83,5 +89,6 @@ def _require_causal(model: nn.Module, place: str) -> None:
     """transformers also loads BERT as one, which would see the tokens that it is to predict."""
     with torch.no_grad():
         first, second = (model(torch.tensor([[2, last]])).logits[0, 0] for last in (3, 4))
-    if (first - second).abs().max() > 1e-4 * first.abs().max():
+    rounding = max(1e-4, torch.finfo(first.dtype).eps)
+    if (first - second).abs().max() > rounding * first.abs().max():
         raise InputError(f"{place} is not a causal language model: it looks at later tokens.")

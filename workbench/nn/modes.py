@@ -1,6 +1,7 @@
 """What torch is doing around a call: tracing it, or casting for it."""
 
 import contextlib
+import sys
 from typing import Any
 
 import torch
@@ -15,6 +16,15 @@ def is_traced(x: Tensor, weight: Tensor | None = None) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or dispatch_modes() > 0:
         return True
     return type(x) not in _PLAIN or (weight is not None and type(weight) not in _PLAIN)
+
+
+def is_exported() -> bool:
+    """Whether the call is being written down as a program that must run without our code."""
+    return torch.compiler.is_exporting() or (torch.jit.is_tracing() and _is_for_onnx())
+
+
+def _is_for_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def computed_in(tensor: Tensor) -> torch.dtype:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from workbench._errors import InputError, require_type
+from workbench._errors import InputError, WorkbenchError, require_type
 from workbench.packing import huggingface, plain
+from workbench.packing import onnx as onnx_file
 from workbench.packing.load import load_packed
 from workbench.packing.outputs import checked_difference, outputs_of, require_checkable
 from workbench.packing.report import Export, ExportReport
@@ -18,6 +19,8 @@ from workbench.packing.save import is_pruned, save_packed
 from workbench.packing.state import ties
 
 PACKED, STATE_DICT, HUGGING_FACE = "packed.safetensors", "state_dict.pt", "huggingface"
+ONNX, ONNX_WEIGHTS = "model.onnx", "model.onnx.data"  # the second, past 2 GB
+_NAMES = (PACKED, STATE_DICT, HUGGING_FACE, ONNX, ONNX_WEIGHTS)
 
 
 class _Format(NamedTuple):
@@ -43,6 +46,8 @@ def export_model(
     example_inputs: Any,
     *,
     overwrite: bool = False,
+    tokenizer: Any = None,
+    onnx: bool = False,
 ) -> ExportReport:
     """Writes a packed file, a stock `state_dict` and, for a Hugging Face model, its folder.
 
@@ -53,9 +58,13 @@ def export_model(
         folder: Where to write.
         example_inputs: The model's argument, or a tuple or a dict of its arguments.
         overwrite: Replace an earlier export in `folder`, which is otherwise refused.
+        tokenizer: For the Hugging Face folder: a tokenizer, its name or its folder. By default, the
+            one that lies where the model was loaded from.
+        onnx: Write `model.onnx` too. Needs the `onnx` extra.
 
     Returns:
-        A report that prints as a table. It has `written` and `skipped`, by file, and `dense_size`.
+        A report that prints as a table. It has `written` and `skipped`, by file, `dense_size` and
+        `notes`.
 
     Example:
         >>> model = wb.sparsify(nn.Linear(64, 64)).finalize()
@@ -65,29 +74,43 @@ def export_model(
     require_type("folder", folder, str | os.PathLike, "the path of a folder")
     out = Path(folder).expanduser()
     require_free(out, overwrite, "pass overwrite=True")
+    if onnx:
+        onnx_file.require_onnx()
     stock = plain.stock_copy(model)
     if not (dense_size := _dense_size(stock)):
         raise InputError("the model has no weights to export.")
     expected = outputs_of(model, example_inputs)
     require_checkable(expected)
+    refitted, notes = huggingface.fit_configs(stock), []
     names, skipped = _choose_formats(stock)
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=out) as drafts:
             written = {}
-            for name in names:
+            for name in [ONNX] * onnx + names:  # which leave other weights in the copy
                 draft = Path(drafts, name)
-                found = outputs_of(_round_trip(stock, _FORMATS[name], draft), example_inputs)
-                difference = checked_difference(name, found, expected)
+                try:
+                    found = _written(stock, draft, example_inputs)
+                    difference = checked_difference(name, found, expected)
+                except WorkbenchError:
+                    if not (name == HUGGING_FACE and refitted):
+                        raise
+                    skipped[name] = "with a config of its new sizes, it computes something else"
+                    shutil.rmtree(draft)
+                    continue
+                if name == HUGGING_FACE:
+                    notes += huggingface.save_tokenizers(stock, draft, tokenizer)
                 written[name] = Export(out / name, _size(draft), difference)
             _publish(Path(drafts), out)
     except OSError as error:
         raise InputError(f"cannot export to {out}: {error.strerror or error}.") from None
-    return ExportReport(written, skipped, dense_size)
+    if onnx and onnx_file.is_widened(stock):
+        notes.append(f"{ONNX} is in float32, which onnxruntime needs on a CPU.")
+    return ExportReport(written, skipped, dense_size, notes)
 
 
 def require_free(folder: Path, overwrite: bool, remedy: str) -> None:
-    taken = [name for name in _FORMATS if os.path.lexists(folder / name)]
+    taken = [name for name in _NAMES if os.path.lexists(folder / name)]
     for name in taken:
         # Every export has a state_dict. Without one, this may well be the Hugging Face cache.
         if (folder / name).is_dir() and (name != HUGGING_FACE or STATE_DICT not in taken):
@@ -109,17 +132,21 @@ def _choose_formats(model: nn.Module) -> tuple[list[str], dict[str, str]]:
     return [name for name in fitting if name not in skipped], skipped
 
 
-def _round_trip(model: nn.Module, form: _Format, path: Path) -> nn.Module:
+def _written(model: nn.Module, path: Path, inputs: Any) -> list[Tensor]:
+    """Writes one format, and returns the output of what is read back from it."""
+    if path.name == ONNX:
+        return onnx_file.round_trip(model, path, inputs)
+    form = _FORMATS[path.name]
     form.save(model, path)
     for part in form.covers(model):  # so that the output can come only from what is read back
         for tensor in part.state_dict().values():
             tensor.zero_()
-    return form.load(path, model)
+    return outputs_of(form.load(path, model), inputs)
 
 
 def _publish(drafts: Path, folder: Path) -> None:
     """Nothing of an earlier export stays, since it would be taken for a part of this one."""
-    for name in _FORMATS:
+    for name in _NAMES:
         draft, path = drafts / name, folder / name
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
@@ -135,4 +162,5 @@ def _dense_size(model: nn.Module) -> int:
 
 
 def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    files = path, path.with_name(f"{path.name}.data"), *path.rglob("*")
+    return sum(file.stat().st_size for file in files if file.is_file())

@@ -13,6 +13,12 @@ from workbench._errors import InputError, WorkbenchError
 from workbench._internals.torch import tree_leaves
 
 
+def called(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
 def outputs_of(model: nn.Module, example_inputs: Any) -> list[Tensor]:
     """Every tensor that it returns in evaluation. Modes, inputs and random state are left alone."""
     inputs = copy.deepcopy(example_inputs)
@@ -22,10 +28,7 @@ def outputs_of(model: nn.Module, example_inputs: Any) -> list[Tensor]:
             stack.callback(setattr, module, "training", module.training)
         model.eval()
         try:
-            if isinstance(inputs, Mapping):
-                output = model(**inputs)
-            else:
-                output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+            output = called(model, inputs)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise InputError(f"the model cannot take example_inputs: {error}") from error
     return [leaf.cpu() for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]

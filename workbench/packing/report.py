@@ -1,6 +1,6 @@
 """What an export wrote."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from workbench._table import table
@@ -20,6 +20,7 @@ class ExportReport:
     written: dict[str, Export]
     skipped: dict[str, str]
     dense_size: int  # the bytes of the model's tensors, with a tied one counted once
+    notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         rows = [
@@ -28,4 +29,4 @@ class ExportReport:
         ]
         lines = [table([("export", "bytes", "of dense", "largest output difference"), *rows])]
         lines += [f"{name} is not written: {why}." for name, why in self.skipped.items()]
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])

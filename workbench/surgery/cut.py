@@ -1,5 +1,6 @@
 """Removes channels from a model's tensors and sizes, and from its optimizers."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -77,13 +78,33 @@ def _enlist(optimizer: Optimizer, weight: Tensor, bias: Tensor, edits: Edits) ->
 
 def _resize_norms(graph: Graph, keep: np.ndarray, edits: Edits) -> None:
     """From what they are given, since they need have no tensor."""
-    for step, axes in graph.flow.norms:
+    for step, axes in {step.module: (step, axes) for step, axes in graph.flow.norms}.values():
         module = step.module
-        covered = step.arguments.get("normalized_shape") or step.inputs[0].shape[1:2]
+        own = step.inputs[0].shape[-1:] if step.name == "mean" else step.inputs[0].shape[1:2]
+        covered = step.arguments.get("normalized_shape") or own
         pairs = zip(axes, covered, strict=True)
         shape = tuple(n if a is None else int(keep[graph.of(a)].sum()) for a, n in pairs)
+        if step.name in ("mean", "rms_norm") and shape != tuple(covered):
+            _rescale(module, math.sqrt(math.prod(covered) / math.prod(shape)), shape, edits)
         if isinstance(module, nn.LayerNorm | nn.RMSNorm):
             edits.set_size(module, "normalized_shape", shape)
         elif isinstance(module, nn.GroupNorm | NormBase):
             (name,) = sizes.sizes_of(module)
             edits.set_size(module, name, shape[0])
+
+
+def _rescale(norm: Any, factor: float, shape: tuple[int, ...], edits: Edits) -> None:
+    """With channels of zeros gone, the root of the mean square is larger by this factor. The gain
+    makes up for that. Gemma's is 1 + weight, which a call with a weight of zeros shows."""
+    weight = getattr(norm, "weight", None)
+    if getattr(weight, "shape", None) != shape or len([*norm.parameters()]) != 1:
+        return
+    assert isinstance(weight, Tensor)
+    offset = 0.0
+    if not isinstance(norm, nn.RMSNorm):
+        given = {"weight": torch.zeros_like(weight)}, weight.new_ones(1, *shape)
+        try:
+            offset = float(torch.func.functional_call(norm, *given).any())
+        except (TypeError, RuntimeError):  # it takes other arguments too, and is no plain norm
+            return
+    edits.replace(weight, (weight.data + offset) * factor - offset, weight.grad)

@@ -1,6 +1,8 @@
 """Changes to a model that are all undone, unless they are committed."""
 
 import contextlib
+import copy
+import operator
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -33,9 +35,15 @@ class Edits(contextlib.ExitStack):
         _set_data(tensor, values, grad)
 
     def set_size(self, module: nn.Module, name: str, size: Size) -> None:
-        if getattr(module, name) != size:
+        if operator.attrgetter(name)(module) == size:
+            return
+        holder, _, key = name.rpartition(".")
+        if holder:  # a config, which the module's siblings share
+            self.assign(vars(module), holder, own := copy.copy(getattr(module, holder)))
+            setattr(own, key, size)
+        else:
             self.assign(vars(module), name, size)
-            self.mark(module, name)
+        self.mark(module, name)
 
     def add_bias(self, module: nn.Module, values: Tensor) -> nn.Parameter:
         bias = nn.Parameter(values, requires_grad=module.get_parameter("weight").requires_grad)

@@ -6,6 +6,8 @@ Indices that must go, or move, together are joined into one channel, by union-fi
     Linear(8, _) takes      p q r s t u v w                  and so    a = p..s, b = t..w
 """
 
+import functools
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +53,12 @@ class Balance:
     reason: str
 
 
+def sliced(step: Step) -> range:
+    given = step.arguments
+    whole = range(step.inputs[0].shape[given["dim"]])
+    return whole[given["start"] : given["end"] : given["step"]]
+
+
 @dataclass
 class Flow:
     fixed: dict[Factor, str]  # factors that cannot carry channels, and why; this pass adds to it
@@ -61,6 +69,7 @@ class Flow:
     stacked: dict[Value, list[Labels]] = field(default_factory=dict)  # an RNN's last states
     views: dict[Value, Value] = field(default_factory=dict)  # to the parameter that each shows
     uniform: set[Value] = field(default_factory=set)  # filled with one number
+    squares: set[Value] = field(default_factory=set)
     factors: dict[int, Factor] = field(default_factory=dict)  # by id of the labels
     producers: list[Producer] = field(default_factory=list)
     consumers: list[Consumer] = field(default_factory=list)
@@ -70,6 +79,15 @@ class Flow:
     known: dict[Value, list[Axis]] = field(default_factory=dict)
     _parent: Labels = field(default_factory=lambda: np.arange(0))
     _produced: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+
+    @functools.cached_property
+    def slices(self) -> dict[tuple[Value, int], set[range]]:
+        """The parts that the model takes of each tensor, along each dimension."""
+        found = defaultdict(set)
+        for step in (own for own in self.needed if own.name == "slice"):
+            x = step.inputs[0]
+            found[x, step.arguments["dim"] % len(x.shape)].add(sliced(step))
+        return dict(found)
 
     def fresh(self, size: int) -> Any:
         if size <= 1:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from workbench.surgery.flow import Axis, Balance, Flow
+from workbench.surgery.flow import Axis, Balance, Flow, sliced
 from workbench.surgery.sizes import Shape
 from workbench.surgery.trace import Step, Value
 
@@ -36,6 +36,9 @@ def pointwise(flow: Flow, step: Step) -> None:
     for output in step.outputs:
         if len(output.shape) == len(axes):  # log_sigmoid also gives a buffer
             flow.give(output, axes)
+    by_itself = step.name == "mul" and len(step.inputs) == 2 and step.inputs[0] is step.inputs[1]
+    if by_itself or step.name == "square" or step.arguments.get("exponent") == 2:
+        flow.squares.add(step.outputs[0])
 
 
 def factory(flow: Flow, step: Step) -> None:
@@ -149,10 +152,24 @@ def select(flow: Flow, step: Step) -> None:
 def narrow(flow: Flow, step: Step) -> None:
     x, y, dim = step.inputs[0], step.outputs[0], step.arguments["dim"]
     axes = flow.axes(x)
-    if x.shape != y.shape:
+    if x.shape != y.shape and (whole := axes[dim]) is not None and _is_split(flow, step):
+        axes[dim] = whole[sliced(step)]
+    elif x.shape != y.shape:
         flow.pin(axes[dim], f"{step} picks them by position")
         axes[dim] = None
     flow.give(y, axes)
+
+
+def _is_split(flow: Flow, step: Step) -> bool:
+    """Whether it is one of several slices that cut a Linear's outputs into consecutive parts, as
+    those of a fused QKV do. If each part then has its right size, it has its right place too."""
+    x, last = step.inputs[0], len(step.inputs[0].shape) - 1
+    made = any(own.step.name == "linear" and x in own.step.outputs for own in flow.producers)
+    if not made or step.arguments["dim"] % len(x.shape) != last or step not in flow.needed:
+        return False
+    parts = sorted(flow.slices[x, last], key=lambda part: part.start)
+    covered = [index for part in parts for index in part]
+    return covered == [*range(x.shape[last])] and min(map(len, parts)) > 1
 
 
 def index(flow: Flow, step: Step) -> None:
@@ -236,11 +253,20 @@ def repack(flow: Flow, step: Step) -> None:
     flow.give(step.outputs[0], [*[None] * (len(step.outputs[0].shape) - 1), features])
 
 
+def _is_mean_square(flow: Flow, step: Step, dims: set[int]) -> bool:
+    """That of an RMSNorm that is written out by hand, as transformers' are."""
+    x, gain = step.inputs[0], getattr(step.module, "weight", None)
+    over_last = step.name == "mean" and dims == {len(x.shape) - 1} and step.arguments.get("keepdim")
+    return bool(over_last) and x in flow.squares and getattr(gain, "shape", ()) == x.shape[-1:]
+
+
 def _except_along(flow: Flow, step: Step, dims: set[int]) -> None:
     axes = flow.axes(step.inputs[0])
     # MultiheadAttention averages its weights over the heads, whether or not anyone wants them.
     idle = step.name == "mean" and step not in flow.needed
-    for dim in () if idle else dims:
+    if is_norm := _is_mean_square(flow, step, dims):
+        flow.norms.append((step, [axes[-1]]))
+    for dim in () if idle or is_norm else dims:
         flow.pin(axes[dim], f"{step} works across them")
     flow.pin_all(step.inputs[1:], f"{step} picks by them")
     for output in step.outputs:

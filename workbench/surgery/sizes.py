@@ -29,6 +29,8 @@ _SIZE_NAME = re.compile(
     r"([a-z]\w*?)?(heads?|features|channels|planes|size|shape|dim|width|hidden|units|embd|embed)"
     r"|d_[a-z]+|n[fxh]"
 )
+# What a Hugging Face module may read from its config as it runs.
+_OF_CONFIG = ("num_attention_heads", "num_key_value_heads")
 
 
 def sizes_of(module: nn.Module) -> dict[str, Size]:
@@ -38,6 +40,9 @@ def sizes_of(module: nn.Module) -> dict[str, Size]:
         stock = type(module).__module__.startswith("torch.")
         names = () if stock else tuple(filter(_SIZE_NAME.fullmatch, vars(module)))
     found = {name: as_size(vars(module).get(name)) for name in names}
+    if names and not any(isinstance(module, kind) for kind in _STOCK):
+        config = vars(module).get("config")
+        found |= {f"config.{key}": as_size(getattr(config, key, None)) for key in _OF_CONFIG}
     return {name: size for name, size in found.items() if size is not None}
 
 

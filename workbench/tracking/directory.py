@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +93,7 @@ class RunDirectory:
     def __init__(
         self, path: Path, config: dict[str, Any], hardware: Mapping[str, Any], writes: bool = True
     ) -> None:
-        self.path, self._writes = path, writes
+        self.path, self.writes = path, writes
         self._rows, self.rows_written = path / "metrics.jsonl", 0
         self.summary: dict[str, Any] = {
             "format": FORMAT,
@@ -121,7 +121,7 @@ class RunDirectory:
 
     def update(self, **fields: Any) -> None:
         self.summary.update(fields)
-        if self._writes:
+        if self.writes:
             content = json.dumps(self.summary, indent=1).encode()
             write_atomically(self.path / "summary.json", content)
 
@@ -131,20 +131,33 @@ class RunDirectory:
             self.update(status=status, **fields)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._writes:
+        if self.writes:
             with self._rows.open("a") as file:
                 file.write(json.dumps({"step": step, **metrics}) + "\n")
         self.rows_written += 1
         self.update(step=step, metrics=_latest(self.summary["metrics"], metrics))
 
+    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
+        """As `log`, but a step that has its row already gets these added to it."""
+        if self.writes and self.rows_written and self.summary["step"] == step:
+            rows = history.read_rows(self._rows, salvage=True)
+            if rows[-1]["step"] == step:
+                metrics = {k: v for k, v in rows.pop().items() if k != "step"} | dict(metrics)
+                self._replace_rows(rows)
+        self.log(step, metrics)
+
+    def _replace_rows(self, rows: Sequence[Mapping[str, float]]) -> None:
+        write_atomically(self._rows, "".join(json.dumps(row) + "\n" for row in rows).encode())
+        self.rows_written = len(rows)
+
     def logged_steps(self) -> list[int]:
-        rows = history.read_rows(self._rows, salvage=True) if self._writes else []
+        rows = history.read_rows(self._rows, salvage=True) if self.writes else []
         return [int(row["step"]) for row in rows]
 
     def rewind(self, step: int, with_its_row: bool = True) -> dict[str, float]:
         """Forgets what came after `step`, and what the end of a run adds. Returns that step's
         metrics, if it was logged. At -1, nothing is left."""
-        if not self._writes:
+        if not self.writes:
             return {}
         rows = {
             row["step"]: {
@@ -154,15 +167,13 @@ class RunDirectory:
             if row["step"] <= step
         }
         own = rows.get(step, {}) if with_its_row else rows.pop(step, {})
-        lines = (json.dumps({"step": number, **row}) + "\n" for number, row in rows.items())
-        write_atomically(self._rows, "".join(lines).encode())
+        self._replace_rows([{"step": number, **row} for number, row in rows.items()])
         for folder in (self.path / "masks", self.path / "weights"):
             _keep_only(folder, [number for number in steps_in(folder) if number <= step])
         checkpoints.set_aside_after(self.path, step)
         (self.path / final_weights.NAME).unlink(missing_ok=True)
         for key in ("dense_comparison", final_weights.CHECKSUM):
             self.summary.pop(key, None)
-        self.rows_written = len(rows)
         if reports := self.summary.get("shrink_reports"):
             self.summary["shrink_reports"] = {k: v for k, v in reports.items() if int(k) <= step}
         latest: dict[str, float] = {}
@@ -176,9 +187,9 @@ class RunDirectory:
     ) -> None:
         """Masks come first: they may take half of the bytes, and the weights get what is left."""
         together = any(shards.is_sharded(x.parameter) for x in sparsifier._layers.values())
-        with shards.gathering_on_host():
+        with shards.gathering_on_host(self.writes):
             masks, latent = sparsifier.masks(), sparsifier.latent() if together else None
-        if not self._writes:
+        if not self.writes:
             return
         mask_folder, weight_folder = self.path / "masks", self.path / "weights"
         file = step_file(mask_folder, step, ".safetensors")
@@ -198,7 +209,7 @@ class RunDirectory:
             )
 
     def save_model(self, state: Mapping[str, Tensor]) -> None:
-        if self._writes:
+        if self.writes:
             self.update(**{final_weights.CHECKSUM: final_weights.write(self.path, state)})
 
 

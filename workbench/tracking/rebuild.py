@@ -1,6 +1,6 @@
 """A run's model, made again from its files."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from workbench._build import build
 from workbench._errors import InputError, warn
-from workbench.surgery.resize import plan_resize
+from workbench.models._hub_config import deriving_nothing
+from workbench.nn.modules.adapters import merged
+from workbench.surgery.resize import Resize, plan_resize
 from workbench.tracking import checkpoints, final_weights, trust
 
 
@@ -34,19 +36,42 @@ def rebuilt(
         if not sizes:
             trust.require_harmless(config["data"], path, "data")
         with torch.random.fork_rng(devices=[]):
-            into = build("model", node, sizes or build("data", config["data"]).sizes)
+            sizes = sizes or build("data", config["data"]).sizes
+            into = built_for(state, structure, node, lambda: build("model", node, sizes))
     load_weights(into, state, structure)
     return into.eval()
 
 
+def built_for(
+    state: Mapping[str, Tensor], structure: Any, node: Any, make: Callable[[], nn.Module]
+) -> nn.Module:
+    """The model that these weights were trained in. An earlier release made another of a Hugging
+    Face config: it ignored `dtype`, and did not work out again what derives from a changed key."""
+    model = make()
+    if not str(node.get("_target_")).endswith("causal_lm"):
+        return model
+    try:
+        _planned(model, state, structure)
+    except InputError:
+        with deriving_nothing():
+            model = make()
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(state.get(name, parameter).dtype)
+    return model
+
+
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], structure: Any) -> None:
     """Shrinks the model first, if the weights are those of a shrunk one."""
+    _planned(model, state, structure).apply()
+    model.load_state_dict(state)
+
+
+def _planned(model: nn.Module, state: Mapping[str, Tensor], structure: Any) -> Resize:
     resize = plan_resize(model, structure)
     shapes = {key: tuple(value.shape) for key, value in state.items() if hasattr(value, "shape")}
     if odd := sorted({key for key, _ in shapes.items() ^ resize.shapes.items()}):
         raise InputError(f"the model and the run's weights differ in {', '.join(odd[:5])}.")
-    resize.apply()
-    model.load_state_dict(state)
+    return resize
 
 
 def _weights(
@@ -69,4 +94,7 @@ def _weights(
     checkpoint = checkpoints.newest(path) if step is None else checkpoints.read(path, step)
     if checkpoint is None:
         raise InputError(f"{path} has no weights yet: it has not reached its first checkpoint.")
-    return checkpoint["model"], checkpoint.get("structure", {})
+    layers = checkpoint["sparsifier"]["layers"]
+    masks = {name: own["mask"] for name, own in layers.items() if own["sparse"]}
+    state = merged(checkpoint["model"], checkpoint.get("adapters", {}), masks)
+    return state, checkpoint.get("structure", {})

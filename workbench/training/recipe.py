@@ -1,8 +1,10 @@
 """Builds the objects that a config describes. Whatever is wrong with it surfaces here."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,15 +15,16 @@ from workbench.data._source import Batch, Source, Split
 from workbench.methods import Dense, Method
 from workbench.patterns import parse_pattern
 from workbench.sparsity import schedules
+from workbench.sparsity.selection import refusals
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.sparsity.sparsify import sparsify
 from workbench.tracking.origin import Origin
-from workbench.tracking.rebuild import load_weights
+from workbench.tracking.rebuild import built_for, load_weights
 from workbench.training.callbacks import as_callback
 from workbench.training.config.settings import Settings
 from workbench.training.config.user_objects import IN_PYTHON, UserObjects
 from workbench.training.metrics.evaluation import evaluate
-from workbench.training.runtime import blocks, limits, randomness
+from workbench.training.runtime import blocks, limits, paging, randomness
 from workbench.training.runtime.hardware import Hardware
 from workbench.training.runtime.ranks import ALONE, Ranks
 from workbench.training.tasks import make_task, piece
@@ -43,6 +46,9 @@ class Recipe:
             parse_pattern(settings.pattern)  # so that a bad one is refused before anything is built
         randomness.seed_all(settings.seed)
         self.method = user_objects.method_for(settings.method)
+        if settings.lora:
+            with about("lora"):
+                refusals.check_frozen(self.method)
         self.lr_factor: Callable[[int, int], float] = build("lr_schedule", settings.lr_schedule)
         self.task = make_task(self._part("task", may_be_function=True))
         self.data: Source = as_source(self._part("data"), seed=settings.seed)
@@ -61,10 +67,11 @@ class Recipe:
     def model(self, checkpoint: Mapping[str, Any] | None) -> tuple[nn.Module, Masks | None]:
         """On its device and with the weights to start from, and the masks to start from if any."""
         settings, masks = self.settings, None
-        randomness.seed_all(settings.seed)
-        with limits.model_within_memory(settings.model):
-            model = self._part("model", offered=self.data.sizes)
-        require_type("model", model, nn.Module, "a torch.nn.Module")
+        if checkpoint is None:
+            model = self._new_model()
+        else:
+            weights = checkpoint["model"], checkpoint.get("structure", {})
+            model = built_for(*weights, settings.model, self._new_model)
         if self._user_objects.model is not None:  # which our seed has had no part in
             self.ranks.copy_leaders([*model.parameters(), *model.buffers()])
         if settings.init_from is not None and checkpoint is None:
@@ -79,11 +86,27 @@ class Recipe:
             load_weights(model, checkpoint["model"], checkpoint.get("structure", {}))
             masks = checkpoint.get("first_masks")
         if self.sharded:
-            blocks.shard(model, self.hardware.device, self.ranks.count)
+            with paging.Paging():
+                blocks.shard(model, self.hardware.device, self.ranks.count)
         else:
             model = model.to(self.hardware.device)
         self._try_batch(model)
         return model.train(), masks
+
+    def _new_model(self) -> nn.Module:
+        settings = self.settings
+        randomness.seed_all(settings.seed)
+        paged = paging.paged_weights() if self.sharded else contextlib.nullcontext()
+        with paged, limits.model_within_memory(settings.model):
+            model = self._part("model", offered=self.data.sizes)
+        require_type("model", model, nn.Module, "a torch.nn.Module")
+        trains_half = settings.trainer.steps and not settings.lora and "dtype" in settings.model
+        if trains_half and any(own.dtype == torch.float16 for own in model.parameters()):
+            raise InputError(
+                "float16 weights cannot be trained, since small gradients round to zero. Use "
+                "model.dtype=bfloat16, lora=default, or float32 with trainer.precision=fp16."
+            )
+        return model
 
     def optimizer(self, model: nn.Module) -> Optimizer:
         return build("optimizer", self.settings.optimizer, {"params": model.parameters()})
@@ -187,8 +210,9 @@ class Recipe:
                 f"trainer.batch_size counts the samples of a whole step, and {trainer.batch_size} "
                 f"are too few for {trainer.accumulate} passes on each of {self.ranks.count} ranks."
             )
-        if self.sharded and (settings.permute or settings.shrink.times):
-            key = "permute" if settings.permute else "shrink.at"
+        needs = {"permute": settings.permute, "shrink.at": settings.shrink.times}
+        needs["lora"] = bool(settings.lora)
+        if self.sharded and (key := next((key for key in needs if needs[key]), None)):
             raise InputError(f"{key} needs whole weights, so use trainer.parallel=ddp.")
 
     def _try_batch(self, model: nn.Module) -> None:

@@ -7,11 +7,25 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from workbench._errors import InputError, name_of
+from workbench.nn.modules.adapters import plain_name
 from workbench.sparsity.engine import saved, shards
+from workbench.training.lora import load_adapters, split_state
+
+
+def of_model(model: nn.Module, with_lora: bool) -> dict[str, Any]:
+    if not with_lora:
+        return {"model": model.state_dict()}
+    return dict(zip(("model", "adapters"), split_state(model), strict=True))
 
 
 def load_model(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
     weights = model.state_dict()
+    if "adapters" in checkpoint:
+        saved = checkpoint["model"]
+        model.load_state_dict(
+            {key: saved.get(plain_name(key), own) for key, own in weights.items()}
+        )
+        return load_adapters(model, checkpoint["adapters"])
     model.load_state_dict({k: _split_like(v, weights[k]) for k, v in checkpoint["model"].items()})
 
 

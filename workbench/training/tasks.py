@@ -159,6 +159,8 @@ class Classification(Task):
                 "To predict values, use task=regression."
             )
         logits, targets = logits.flatten(0, -2), targets.flatten().long()
+        if logits.element_size() < 4:  # or a perplexity would have only two good digits
+            logits = logits.float()
         smoothing = self.label_smoothing if training else 0.0
         return {
             "loss": nn.functional.cross_entropy(logits, targets, label_smoothing=smoothing),

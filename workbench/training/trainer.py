@@ -16,15 +16,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from workbench._errors import TrainingError, require_choice, require_type
+from workbench._errors import TrainingError, about, require_choice, require_type
 from workbench._internals.torch import forget_compiled
 from workbench.backends.cuda import reuse
 from workbench.data._source import Batch, Split
+from workbench.nn.modules.adapters import merged
 from workbench.sparsity.engine import shards
 from workbench.sparsity.shrink import shrink_report
 from workbench.sparsity.sparsifier import Sparsifier
 from workbench.surgery.resize import structure
-from workbench.training import shrinking, state
+from workbench.training import lora, shrinking, state
 from workbench.training.callbacks import Event
 from workbench.training.config.trainer_settings import TrainerSettings
 from workbench.training.metrics import divergence
@@ -98,6 +99,8 @@ class Trainer:
             self._dense_metrics = self.evaluate(recipe.evaluation_batches("eval"))
         masks = self._first_masks or recipe.costly_masks(checkpoint, self.phase)
         self.sparsifier = recipe.sparsify(model, self.optimizer, self.phase, masks)
+        if recipe.settings.lora:
+            self._add_adapters(recipe.settings.lora)
         shrinking.check(self)
         if not ranks.leads:
             randomness.seed_rank(recipe.settings.seed, ranks.rank, 0)
@@ -213,10 +216,10 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """All that a run needs to go on as if it had never stopped."""
         leaders, *others = self.ranks.gather(randomness.state(self.hardware))
-        with shards.gathering_on_host():
+        with shards.gathering_on_host(self.ranks.leads):
             sparsifier = self.sparsifier.state_dict()
         return {
-            "model": self.model.state_dict(),
+            **state.of_model(self.model, bool(self.recipe.settings.lora)),
             "structure": structure(self.model),
             **state.of_optimizer(self.optimizer, self.model),
             "sparsifier": sparsifier,
@@ -243,6 +246,19 @@ class Trainer:
             randomness.load(self.hardware, generators[self.ranks.rank])
         else:
             randomness.seed_rank(self.recipe.settings.seed, self.ranks.rank, self.step)
+
+    def _add_adapters(self, settings: lora.LoraSettings) -> None:
+        with about("lora"):
+            trained = lora.add_adapters(self.model, self.sparsifier, settings)
+        self.optimizer.add_param_group({"params": trained})
+        self._full_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._follow_model()
+
+    def _final_weights(self) -> dict[str, Tensor]:
+        if self.recipe.settings.lora:
+            return merged(*lora.split_state(self.model), self.sparsifier.masks())
+        with shards.gathering_on_host(self.ranks.leads):
+            return {key: shards.whole(own) for key, own in self.model.state_dict().items()}
 
     def _follow_model(self) -> None:
         """Wraps the model for its passes, at first and whenever its shapes have changed."""
@@ -353,9 +369,7 @@ class Trainer:
         directory.update(structure=structure(self.model))
         if self.graphs and self.graphed_update and self.graphs.passes:
             directory.update(cuda_graphs=self.graphs.describe() | self.graphed_update.describe())
-        with shards.gathering_on_host():
-            weights = {key: shards.whole(own) for key, own in self.model.state_dict().items()}
-        directory.save_model(weights)
+        directory.save_model(self._final_weights())
         log.row |= _named("test", self._evaluate_split("test"))
         if self.settings.compare_dense and self.step and self.ranks.count == 1:
             speeds, race = compare_with_dense(self)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.nn.arguments import OpArgs
+from workbench.nn.modes import is_exported
 from workbench.nn.modules import attention, reclass
 from workbench.nn.ops.config import LayerConfig
 from workbench.nn.ops.layer import layer_product, sparse_linear
@@ -62,6 +63,8 @@ def _convolve(
     layer: Any, x: Any, weight: Tensor, bias: Tensor | None, output_padding: Sequence[int]
 ) -> Tensor | None:
     """None for an input that is left to torch, so that any error is torch's own."""
+    if is_exported():
+        return None
     config = layer._sparse["weight"]
     args = convolution_args(layer, config, output_padding)
     unbatched = isinstance(x, Tensor) and x.layout == torch.strided and x.ndim == weight.ndim - 1
@@ -96,7 +99,7 @@ class SparseAttention(Accelerated):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         inputs, masks = (query, key, value), (key_padding_mask, attn_mask)
-        if not attention.takes(self, inputs, *masks, is_causal):
+        if is_exported() or not attention.takes(self, inputs, *masks, is_causal):
             rest = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             return self._stock_class.forward(self, *inputs, *rest)
 

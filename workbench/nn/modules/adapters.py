@@ -6,7 +6,7 @@ The mask is put on the update where peft makes it, so that peft's own merge keep
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -112,3 +112,23 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
         for module in adapters_in(model).values():
             stack.enter_context(mock.patch.object(module, "forward", module.base_layer.__call__))
         yield
+
+
+def merged(
+    state: Mapping[str, Tensor], adapters: Mapping[str, Any], masks: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The weights that a model with these adapters computes with. See training/lora.py."""
+    state = dict(state)
+    for name, own in adapters.items():
+        weight, delta = state[name], own["b"].flatten(1) @ own["a"].flatten(1) * own["scale"]
+        delta = delta.T if own["transposed"] else delta.view(weight.shape)
+        if name in masks:
+            delta = torch.where(masks[name].to(delta.device), delta, 0)
+        state[name] = (weight + delta).to(weight.dtype)
+    return state
+
+
+def unmask(module: nn.Module) -> None:
+    if isinstance(module, MaskedLora):
+        reclass.restore(module)
+        del module._mask

@@ -16,7 +16,7 @@ from workbench.backends import rules
 from workbench.backends.layer_kernels import STOCK, bias_gradient
 from workbench.nn.arguments import Backward, OpArgs
 from workbench.nn.dispatch.prepared import memory_format
-from workbench.nn.modes import autocast, is_traced
+from workbench.nn.modes import autocast, is_exported, is_traced
 from workbench.nn.ops import tensor_cores, traced
 from workbench.nn.ops.config import LayerConfig
 from workbench.nn.ops.prune import prune_straight_through
@@ -28,6 +28,9 @@ def sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None, config: LayerC
     if config.sparse_input:
         return sparse_activation_linear(x, weight, bias, config)
     backend, rule = config.backend, config.rule
+    if is_exported():
+        weight = prune_straight_through(weight, rule, backend) if rule in rules.PRUNING else weight
+        return nn.functional.linear(x, weight, bias)
     fits = fits_linear(x, weight, bias) and x.numel() > 0 and weight.numel() > 0
     special = config.slicing is not None or config.backward is not None or config.cache.packs_once
     on_gpu = backends.on_tensor_cores(backend, weight.device) and rule not in rules.BLOCKS

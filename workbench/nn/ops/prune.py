@@ -9,7 +9,7 @@ from workbench import backends
 from workbench._errors import require_choice
 from workbench._internals.torch import is_transformed
 from workbench.backends.rules import BY_MAGNITUDE, BY_SIGN, PRUNED_TO, PRUNING
-from workbench.nn.modes import is_traced
+from workbench.nn.modes import is_exported, is_traced
 
 
 def checked_algorithm(algorithm: str | None) -> str:
@@ -19,7 +19,7 @@ def checked_algorithm(algorithm: str | None) -> str:
 
 def prune_straight_through(weight: Tensor, rule: str, backend: str) -> Tensor:
     """`weight` pruned to 2:4t, with the gradient of the identity."""
-    if backend == backends.MASKED.name or is_transformed():
+    if backend == backends.MASKED.name or is_transformed() or is_exported():
         fixed = weight.detach()
         mask = backends.MASKED.choose(fixed, PRUNED_TO, rule == BY_SIGN)
         return torch.where(mask, weight, weight - fixed)

@@ -23,7 +23,7 @@ class HeadStart:
     """What the last of some blocks gave on each batch, as far as `room` bytes hold it."""
 
     def __init__(self, blocks: Sequence[nn.Module] = (), room: int = 0) -> None:
-        self._blocks, self._room = blocks, room
+        self.blocks, self._room = tuple(blocks), room
         self._outputs: dict[int, Any] = {}
 
     def __contains__(self, batch: int) -> bool:
@@ -42,7 +42,7 @@ class HeadStart:
             return output
 
         with contextlib.ExitStack() as stack:
-            for last in self._blocks[-1:]:
+            for last in self.blocks[-1:]:
                 stack.enter_context(_calling(last, functools.partial(keep, last.forward)))
             yield
         self.drop(batch)
@@ -56,9 +56,9 @@ class HeadStart:
         output = self._outputs[batch]
         poison = tree_map_only(Tensor, _unusable, output)
         with contextlib.ExitStack() as stack:
-            for block in self._blocks[:-1]:
+            for block in self.blocks[:-1]:
                 stack.enter_context(_calling(block, lambda *_, **__: poison))
-            stack.enter_context(_calling(self._blocks[-1], lambda *_, **__: _copied(output)))
+            stack.enter_context(_calling(self.blocks[-1], lambda *_, **__: _copied(output)))
             yield
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -54,11 +54,16 @@ class Inputs:
         self._block: str | None = None
         self._sums: dict[object, _Totals] = {}
         self._head = HeadStart()
+        self._room = sum(layer.parameter.nbytes for layer in layers)
 
     @functools.cached_property
     def _weights(self) -> StandIns:
         self._data.require(self._whose, loss=False)
         require_whole(self._layers, self._whose)
+        return StandIns(self._layers)
+
+    @functools.cached_property
+    def _dense(self) -> StandIns:
         return StandIns(self._layers)
 
     @functools.cached_property
@@ -94,31 +99,48 @@ class Inputs:
         return self._sums[summarise][layer][0]
 
     def _summed(self, block: list[SparseParam], summarise: Summarise) -> _Totals:
-        batches = self._data.batches()
-        room = sum(weight.nbytes for weight in self._weights.anchors.values())
-        head, self._head = self._head, HeadStart(self._passed(block), room)
-        one = functools.partial(self._of_batch, block, self._later(block), summarise)
+        head, self._head = self._head, HeadStart(self._passed(block), self._room)
+        later, sums = self._later(block), _Sums()
 
-        def short(index: int) -> _Sums | None:
-            # What the model makes of the stand-ins may be any error. The whole run then decides.
-            with contextlib.suppress(Exception), head.taken(index):
-                own = one(index)
-                return own if all(total.isfinite().all() for total, _ in own.values()) else None
-            return None
+        def one(index: int) -> _Sums:
+            with self._head.recording(index):
+                return self._of_batch(self._weights, block, later, summarise, index)
 
+        trusted = 0 in head and self._can_start_at(head, block, later)
         with self._data.trial(evaluating=True):
-            check = short(0) if 0 in head and 1 in head else None
-        with self._data.trial(evaluating=True):
-            sums = one(0)
-            trusted, check = _same(check, sums), None
-            for index in range(1, len(batches)):
-                own = short(index) if trusted and index in head else None
+            for index in range(len(self._data.batches())):
+                own = _from(head, index, one) if trusted and index in head else None
                 head.drop(index)
                 own = own or one(index)
                 for place in list(own):
                     _add(sums, place, *own.pop(place))
         self._weights.forget()
         return {layer: _total(layer, sums, summarise) for layer in block}
+
+    @functools.cached_property
+    def _rehearsal(self) -> tuple[dict[object, HeadStart], _Sums]:
+        """One whole pass of the first batch through the dense model: what each block gave, and what
+        each layer got."""
+        starts = {block_of(layer): [layer] for layer in reversed(self._calls)}
+        heads = [HeadStart(self._passed(first), self._room) for first in starts.values()]
+        distinct: dict[object, HeadStart] = {head.blocks: head for head in heads}
+        with self._data.trial(evaluating=True), contextlib.ExitStack() as stack:
+            for head in distinct.values():
+                stack.enter_context(head.recording(0))
+            sums = self._of_batch(self._dense, set(self._layers), set(), energy, 0)
+        return distinct, sums
+
+    def _can_start_at(
+        self, head: HeadStart, block: list[SparseParam], later: set[SparseParam]
+    ) -> bool:
+        """Whether that start gives the block what a whole pass does, in the dense model."""
+        heads, whole = self._rehearsal
+        if (dense := heads.pop(head.blocks, None)) is None or 0 not in dense:
+            return False
+        with self._data.trial(evaluating=True):
+            one = functools.partial(self._of_batch, self._dense, block, later, energy)
+            ours = _from(dense, 0, one)
+        return _same(ours, {place: own for place, own in whole.items() if place[0] in block})
 
     def _later(self, block: list[SparseParam]) -> set[SparseParam]:
         """The layers at whose first call the block has nothing more to show."""
@@ -129,9 +151,14 @@ class Inputs:
         return set(calls[last:]) - {*calls[:last], *block}
 
     def _of_batch(
-        self, block: list[SparseParam], later: set[SparseParam], summarise: Summarise, index: int
+        self,
+        weights: StandIns,
+        block: Container[SparseParam],
+        later: set[SparseParam],
+        summarise: Summarise,
+        index: int,
     ) -> _Sums:
-        weights, sums = self._weights, _Sums()
+        sums = _Sums()
 
         def see(product: Product) -> None:
             if product.layer in later:
@@ -140,7 +167,7 @@ class Inputs:
                 inputs, place = product.inputs(), (product.layer, product.expert)
                 _add(sums, place, summarise(inputs.to(summable(inputs))), inputs.shape[1])
 
-        with self._head.recording(index), contextlib.suppress(_Enough):
+        with contextlib.suppress(_Enough):
             watch(weights, functools.partial(self._data.run, self._data.batches()[index]), see)
         return sums
 
@@ -155,6 +182,14 @@ class Inputs:
             for name in dict.fromkeys(map(block_of, earlier))
             if name in modules and name.rstrip(string.digits) == (parent and f"{parent}.")
         ]
+
+
+def _from(head: HeadStart, index: int, run: Callable[[int], _Sums]) -> _Sums | None:
+    """What the model makes of the blocks that are passed over may be any error, or NaN."""
+    with contextlib.suppress(Exception), head.taken(index):
+        own = run(index)
+        return own if all(total.isfinite().all() for total, _ in own.values()) else None
+    return None
 
 
 def _add(sums: _Sums, place: _Place, total: Tensor, tokens: int) -> None:

@@ -40,20 +40,20 @@ class _Watch(TorchDispatchMode):
         operator, kwargs = func.overloadpacket, kwargs or {}
         if func.is_view or operator is _aten._unsafe_view:
             return func(*args, **kwargs)
+        x, weight, *rest = args[_INPUT_AT[operator] :] if operator in _INPUT_AT else (None, None)
+        found = None if weight is None else self._find(weight)
+        if found and operator is not _aten.convolution and x.shape[-1] == found[0].shape[-1]:
+            for product in _products(x, weight, *found):  # first, since this may end the pass
+                self._see(product)
         swap, writes = self._weights.for_argument, schema(func).is_mutable
         result = func(*(swap(own, writes and not i) for i, own in enumerate(args)), **kwargs)
-        if operator in _COPIES and (found := self._find(args[0])):
-            self._copies[storage_of(result)] = found
+        if found and operator is _aten.convolution:
+            tokens = len(x) * (x if rest[4] else result).shape[2:].numel()
+            inputs = functools.partial(_patches, x, weight, *rest)
+            self._see(Product(found[0], tokens * weight.numel(), inputs))
+        elif operator in _COPIES and (copied := self._find(args[0])):
+            self._copies[storage_of(result)] = copied
             self._reserved.append(StorageWeakRef(result.untyped_storage()))
-        elif operator in _INPUT_AT:
-            x, weight, *rest = args[_INPUT_AT[operator] :]
-            if (found := self._find(weight)) and operator is _aten.convolution:
-                tokens = len(x) * (x if rest[4] else result).shape[2:].numel()
-                inputs = functools.partial(_patches, x, weight, *rest)
-                self._see(Product(found[0], tokens * weight.numel(), inputs))
-            elif found and x.shape[-1] == found[0].shape[-1]:
-                for product in _products(x, weight, *found):
-                    self._see(product)
         return result
 
     def _find(self, tensor: Tensor) -> tuple[SparseParam, int] | None:

@@ -55,6 +55,10 @@ class Carrier:
     def notice_load(self) -> None:
         self._waiting, self._loaded = None, True
 
+    def has_resumed(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Whether one of these is ours, and a state has been taken up since its last step."""
+        return self._loaded and self._layers[0].optimizer() in optimizers
+
     def before_step(self) -> None:
         if self.enabled and self._waiting and not self._loaded:
             warn_not_resumed(_OTHER_WEIGHTS)

@@ -13,7 +13,7 @@ from torch import Tensor, distributed, nn
 
 from workbench._internals.torch import local_shard
 
-_on_host = contextvars.ContextVar("on_host", default=False)
+_destination = contextvars.ContextVar[str | None]("destination", default=None)
 
 
 def _dtensors() -> Any:
@@ -39,7 +39,7 @@ def gather(part: Tensor, like: Any) -> Tensor:
     split = _dtensors().DTensor.from_local(
         part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
-    return split.full_tensor().cpu() if _on_host.get() else split.full_tensor()
+    return split.full_tensor().to(_destination.get() or part.device)
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -47,13 +47,14 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def gathering_on_host() -> Iterator[None]:
-    """For gathering every layer of a model that no one device could hold."""
-    token = _on_host.set(True)
+def gathering_on_host(wanted: bool = True) -> Iterator[None]:
+    """For gathering every layer of a model that no one device could hold. A rank on which they are
+    not `wanted` takes part, and gets tensors with no values."""
+    token = _destination.set("cpu" if wanted else "meta")
     try:
         yield
     finally:
-        _on_host.reset(token)
+        _destination.reset(token)
 
 
 def split(whole: Tensor, like: Any) -> Tensor:

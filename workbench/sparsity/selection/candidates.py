@@ -89,7 +89,7 @@ def select(
 ) -> list[Candidate]:
     """Every weight of the model, in order. Changes nothing."""
     candidates = _find(model, pattern)
-    wanted, unwanted = _globs("layers", layers), _globs("exclude", exclude)
+    wanted, unwanted = listed_globs("layers", layers), listed_globs("exclude", exclude)
     if layers is not None and not wanted:
         raise InputError("layers is empty, so it selects nothing. Leave it unset to take them all.")
     require_matches([*wanted, *unwanted], candidates)
@@ -142,7 +142,7 @@ def _find(model: nn.Module, pattern: Pattern) -> list[Candidate]:
     return list(found.values())
 
 
-def _globs(argument: str, given: Globs | LayerSettings) -> list[str]:
+def listed_globs(argument: str, given: Globs | LayerSettings) -> list[str]:
     if given is None:
         return []
     globs = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]

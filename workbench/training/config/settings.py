@@ -20,6 +20,7 @@ from workbench.sparsity.shrink import ALLOCATIONS, SCORES
 from workbench.tracking.wandb_mirror import WandbSettings
 from workbench.training.config.trainer_settings import TrainerSettings
 from workbench.training.config.yaml_values import is_users_own
+from workbench.training.lora import LoraSettings
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class Settings:
     schedule: dict[str, Any]
     optimizer: dict[str, Any]
     lr_schedule: dict[str, Any]
+    lora: LoraSettings | None = None
     _left_out: frozenset[str] = field(default=frozenset(), compare=False)  # by the config's author
 
     def __post_init__(self) -> None:
@@ -95,6 +97,8 @@ class Settings:
         require_type("resume", self.resume, str | None, "the path of a run directory")
         require_type("init_from", self.init_from, str | None, "the path of a run, or RUN@STEP")
         require_choice("init_with", self.init_with, ["weights", "masks", "both"])
+        if self.lora and self.shrink.times:
+            raise InputError("lora and shrink.at do not combine. Shrink first, and use init_from.")
         if self.init_from is None and self.init_with != "weights":
             raise InputError(
                 f"init_with={self.init_with} needs a run to take them from: init_from."
@@ -128,6 +132,8 @@ def _fill(cls: Any, values: Any, prefix: str, left_out: set[str]) -> Any:
             raise InputError(f"the config lacks the key {prefix}{name}.")
         if name not in values:
             left_out.add(prefix + name)
+        elif key.type == LoraSettings | None and values[name] is not None:
+            values[name] = _fill(LoraSettings, values[name], f"{name}.", left_out)
         elif is_dataclass(key.type):
             values[name] = _fill(key.type, values[name], f"{name}.", left_out)
     with about(prefix.rstrip(".")):

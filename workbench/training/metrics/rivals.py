@@ -9,6 +9,7 @@ from torch import nn
 from workbench.backends import onednn
 from workbench.backends.dense import bf16_is_faster
 from workbench.nn.modules.accelerated import decelerate
+from workbench.nn.modules.adapters import unmask
 
 ONEDNN = "oneDNN"
 
@@ -22,6 +23,7 @@ class Rival(NamedTuple):
         dense = copy.deepcopy(model)
         for module in dense.modules():
             decelerate(module)
+            unmask(module)
         return dense if self.library != ONEDNN or onednn.move_to_onednn(dense) else None
 
 

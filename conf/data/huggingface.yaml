@@ -1,0 +1,13 @@
+_target_: workbench.data.HuggingFaceText
+name: ???
+subset: null
+column: text
+train: null
+validation: null
+test: null
+tokenizer: null
+context: 128
+eval_windows: 256
+test_windows: null
+held_out: 0.05
+protocol: windows

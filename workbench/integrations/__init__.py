@@ -1,0 +1,1 @@
+"""Callbacks for other libraries' training loops. See docs/frameworks.md."""
