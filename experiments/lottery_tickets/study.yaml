@@ -18,9 +18,9 @@ arms:
     init_from=$search@0.1875,$search@0.3125,$search@0.4375,$search@0.5625,$search@0.75,$search@0.9375
 seeds: [0, 1, 2]
 tune:
-  over: optimizer.lr=0.0012,0.004,0.012
+  over: optimizer.lr=0.004,0.012
   maximise: eval/accuracy
-  seeds: 1
+  widen: 2
 compare: {metric: test/accuracy, against: [re-initialised, dense]}
 figure:
   - {x: mask/sparsity, y: test/accuracy, x_scale: logit, arms: [rewound, re-initialised], level: dense}

@@ -14,9 +14,9 @@ arms:
   SynFlow: method=synflow
 seeds: [0, 1, 2]
 tune:
-  over: optimizer.lr=0.003,0.01,0.03
+  over: optimizer.lr=0.01,0.03
   maximise: eval/accuracy
-  seeds: 1
+  widen: 2
 compare: {metric: test/accuracy, against: [SNIP, dense]}
 figure:
   - {title: accuracy, x: sparsity, y: test/accuracy, x_scale: logit, level: dense}

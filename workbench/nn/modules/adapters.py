@@ -71,7 +71,7 @@ def adapters_in(model: nn.Module) -> dict[str, Any]:
 
 
 def can_be_masked(module: nn.Module) -> bool:
-    from peft.tuners import lora
+    from peft.tuners.lora import layer as lora
 
     return reclass.stock_class(module) in (lora.Linear, lora.Conv1d, lora.Conv2d, lora.Conv3d)
 

@@ -23,9 +23,13 @@ class Offloaded(NamedTuple):
 class _Overlay(Mapping[str, Tensor]):
     def __init__(self, below: Mapping[str, Tensor]) -> None:
         self.below, self.own = below, dict[str, nn.Parameter]()
+        self.tied: set[str] = set()  # save_pretrained needs these in memory of their own
 
     def __getitem__(self, name: str) -> Tensor:
-        return _scratch.touch(self.own[name].detach()) if name in self.own else self.below[name]
+        if name not in self.own:
+            return self.below[name]
+        values = _scratch.touch(self.own[name].detach())
+        return values.clone() if name in self.tied else values
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.below)
@@ -53,6 +57,7 @@ def weights_of(model: nn.Module) -> dict[str, Offloaded]:
         overlay = hook.weights_map
         if key not in overlay.own:
             overlay.own[key] = on_host(ties[name]) if name in ties else fetch(name, overlay, key)
+            overlay.tied |= {key} if name in ties else set()
         return overlay.own[key]
 
     def fetch(name: str, overlay: _Overlay, key: str) -> nn.Parameter:
