@@ -8,7 +8,7 @@ READY := $(VENV)/.workbench-installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 KERNEL_SOURCES := $(wildcard kernels/*/*.* tests/*/*.cpp tests/*/*.cu tests/*/*.h)
 
-.PHONY: run setup lab test lint format reference released-api bench kernel-check install-check process-check accuracy-check manual-check notebook-check cuda-check gpu-wheels gpu-check gpu-rehearsal
+.PHONY: run setup lab test lint format reference released-api bench kernel-check install-check process-check accuracy-check manual-check notebook-check frameworks-check cuda-check gpu-wheels gpu-check gpu-rehearsal
 
 run: $(READY)
 	$(BIN)/python -m workbench.run +exp=quickstart $(ARGS)
@@ -72,6 +72,18 @@ manual-check: $(READY)
 # Needs Chromium: see .ci/run.
 notebook-check: $(READY)
 	$(BIN)/python -m pytest tests/views -m notebooks $(ARGS)
+
+# timm needs a torchvision that matches its torch, so it has an environment of its own, of about 6 GB.
+TIMM_VENV ?= $(HOME)/.cache/sparse-workbench-timm
+
+$(TIMM_VENV)/.installed: pyproject.toml
+	test -x $(TIMM_VENV)/bin/python || $(PYTHON) -m venv $(TIMM_VENV)
+	$(TIMM_VENV)/bin/python -m pip install --quiet --no-compile --editable ".[timm]" pytest
+	touch $@
+
+frameworks-check: $(READY) $(TIMM_VENV)/.installed
+	$(BIN)/python -m pytest tests/integrations -m frameworks $(ARGS)
+	$(TIMM_VENV)/bin/python -m pytest tests/integrations/test_timm.py -m timm
 
 # All that can be proved of the CUDA back ends with no GPU. Needs nvcc: see docs/gpu.md.
 # The slowest build starts at once, beside the tests; the one that needs it reports any failure.

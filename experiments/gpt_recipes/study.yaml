@@ -32,7 +32,7 @@ tune:
   over: optimizer.lr=0.005,0.01
   minimise: eval/loss
   widen: 1
-compare: {metric: test/loss, against: [STE, wide dense]}
+compare: {metric: [test/loss, seconds], over_time: mask/flip_rate, against: [STE, wide dense]}
 figure:
   - {title: "64 wide, 1:8", x: step, y: eval/loss, y_range: [1.85, 2.6], arms: [dense, STE, SR-STE, S-STE]}
   - {title: flips in one step, x: step, y: mask/flip_rate, arms: [dense, STE, SR-STE, S-STE]}

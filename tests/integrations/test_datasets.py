@@ -48,7 +48,9 @@ def test_a_lacking_split_is_held_out_and_a_split_may_be_a_slice():
     whole = "\n\n".join(SPLITS["train"]).encode()
     data = HuggingFaceText("files/train.jsonl", context=1, eval_windows=None, held_out=0.1)
     assert text_of(data, "test") == whole[-round(len(whole) / 10) : -1]
-    data = HuggingFaceText("saved", validation="test[:3]", context=1, eval_windows=None)
+    data = HuggingFaceText(
+        "saved", validation="test[:3]", test="test[3:]", context=1, eval_windows=None
+    )
     assert text_of(data, "eval") == "\n\n".join(SPLITS["test"][:3]).encode()[:-1]
 
 
@@ -75,7 +77,7 @@ def test_perplexity_by_the_protocol_of_the_papers():
         ({"column": "txt"}, "Did you mean 'text'"),
         ({"column": "n"}, "must hold text"),
         ({"test": "tset"}, "Did you mean 'test'"),
-        ({"test": "validation"}, "must not be the same text"),
+        ({"validation": "train[:5%]"}, "must not share rows, as of 'train'"),
         ({"context": 9999}, "the validation split of saved has"),
         ({"protocol": "wanda"}, "Choices: windows, sparsegpt"),
         ({"name": "./none"}, "is not a folder"),

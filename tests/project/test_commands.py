@@ -42,6 +42,8 @@ ELSEWHERE = {
     "*workbench.dashboard --project*": "nothing: it needs a W&B account",
     "python -m workbench.parity": "make test, which has every case",
     "python experiments/*.py": "tests/studies/test_scripts.py, at a tiny size",
+    "*Salesforce/wikitext*": "make frameworks-check, on a data set from the disk",
+    "lm_eval *": "nothing: it downloads its tasks",
     "if *": "the next test",
     "exec *": "the next test",
 }

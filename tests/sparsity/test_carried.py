@@ -177,3 +177,14 @@ def test_a_wrapper_that_hides_its_optimizer_is_refused():
     model, optimizer = fresh()
     with pytest.raises(wb.InputError, match="a Wrapper takes no hooks"):
         wb.sparsify(model, Wrapper(optimizer))
+
+
+def test_a_state_that_cannot_be_stored_does_not_stop_the_optimizers():
+    def with_a_set(layer):
+        layer.state["seen"] = set()
+        return layer.choose(layer.weight.abs())
+
+    model, optimizer = fresh()
+    wb.sparsify(model, optimizer, with_a_set)
+    with pytest.warns(wb.WorkbenchWarning, match="saved without the Sparsifier's"):
+        assert "sparsifier" not in optimizer.state_dict()["param_groups"][0]

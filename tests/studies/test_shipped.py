@@ -54,5 +54,6 @@ def test_the_results_hold_every_case_and_seed(folder):
     assert "(figure.png)" in readme
     if design.comparison:
         stored = [float(row["difference"]) for row in table(folder / "differences.csv")]
-        again = [row["difference"] for row in differences(design.comparison, cases, rows)]
+        curves = table(folder / "curves.csv") if design.comparison.over_time else ()
+        again = [row["difference"] for row in differences(design.comparison, cases, rows, curves)]
         assert stored == pytest.approx(again, rel=1e-4, abs=1e-4) and stored

@@ -106,6 +106,20 @@ def test_the_grid_widens_at_an_edge_or_says_so(capsys, best, options, tried, cho
     assert [row["status"] for row in table("mine/results.csv")] == ["finished"] * 2
 
 
+def test_several_metrics_are_compared_and_a_curve_by_its_mean():
+    compare = {"metric": ["test/loss", "seconds"], "over_time": "train/loss", "against": "dense"}
+    write(
+        arms={"dense": "method=dense", "ste": "method=ste pattern=2:4"}, seeds=[0], compare=compare
+    )
+    study_command(["mine"])
+    found = {row["metric"]: float(row["difference"]) for row in table("mine/differences.csv")}
+    histories = (wb.load_run(f"runs/mine/{job}").history for job in (0, 1))
+    losses = [[row["train/loss"] for row in own if "train/loss" in row] for own in histories]
+    dense, sparse = (sum(own) / len(own) for own in losses)
+    assert list(found) == ["test/loss", "seconds", "mean train/loss"] and len(losses[0]) > 1
+    assert found["mean train/loss"] == pytest.approx(sparse - dense, rel=1e-4)
+
+
 def test_each_difference_is_paired_by_seed_and_by_what_both_arms_sweep():
     arms = {"dense": "method=dense", "fixed": "method=static sparsity=0.5,0.9"}
     arms["pruned"] = "method=magnitude sparsity=0.5,0.9"

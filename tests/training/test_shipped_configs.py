@@ -42,6 +42,11 @@ def setting_for(path):
             "data=npz",
             f"data.root={write_arrays('a', float)}",
         ]
+    if name == "huggingface":
+        rows = write_text("a.jsonl", '{"text": "to be or not to be"}\n' * 99)
+        return [f"data.name={rows}", "data.context=8", "model.width=16", "backend=masked"]
+    if path.parent.name == "lora":
+        return [*TINY, "method=magnitude"]
     if name == "distillation":
         teacher = wb.train(*TINY, "method=dense", "out=teacher")
         return [*TINY, f"task.teacher='{teacher.path}'"]
@@ -57,7 +62,12 @@ def setting_for(path):
 
 @pytest.mark.parametrize("path", SHIPPED, ids=str)
 def test_every_shipped_config_builds(path, monkeypatch):
-    if path.stem in ("image_folder", "text", *LANGUAGE_MODELS):  # which write to the cache
+    if path.stem in (
+        "image_folder",
+        "text",
+        "huggingface",
+        *LANGUAGE_MODELS,
+    ):  # which write to the cache
         monkeypatch.setenv("WORKBENCH_CACHE", "cache")
     if path.stem == "timm":
         monkeypatch.setitem(sys.modules, "timm", stand_in())

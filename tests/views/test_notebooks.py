@@ -15,7 +15,7 @@ from tests.views.lab import command, notebook_in_lab
 
 pytestmark = pytest.mark.notebooks
 
-FIRST, *OTHERS = sorted(CHECKOUT.glob("notebooks/*.ipynb"))
+FIRST, *OTHERS = sorted(CHECKOUT.glob("notebooks/0[1-5]*.ipynb"))  # tests/integrations has 06
 # nbclient lets a callback's exception pass, and a view shows it in its message.
 NO_VIEW_COMPLAINS = """
 import gc

@@ -63,6 +63,11 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def has_its_memory_alone(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()  # which counts as one more user
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
 def local_shard(tensor: Any) -> Tensor:
     """A DTensor's own part. `to_local` would record a step for autograd."""
     return tensor._local_tensor

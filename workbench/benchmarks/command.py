@@ -26,6 +26,7 @@ from workbench.benchmarks.case import Case, Sizes, Unmeasured
 from workbench.benchmarks.cases import cases
 from workbench.benchmarks.masks import mask_rows
 from workbench.benchmarks.memory import peak_megabytes
+from workbench.benchmarks.one_shot import one_shot_rows
 from workbench.benchmarks.results import Results
 from workbench.benchmarks.rows import Row, tables, timed_on_cpu, timed_on_gpu
 from workbench.benchmarks.scaling import scaling_rows
@@ -39,8 +40,17 @@ _AGAINST_DENSE = (
     *("inference", "auto"),
 )
 _IN_EACH_PRECISION = ("layer", "activation", "patterns", "small", "step", "convolution")
-_ON_REQUEST = ("auto", "scaling", "views")
-_GROUPS = (*_AGAINST_DENSE, "scaling", "memory", "budget", "masks", "statistics", "views")
+_ON_REQUEST = ("auto", "scaling", "views", "one_shot")
+_GROUPS = (
+    *_AGAINST_DENSE,
+    "scaling",
+    "memory",
+    "budget",
+    "masks",
+    "statistics",
+    "views",
+    "one_shot",
+)
 _ON_REQUEST_ON_A_GPU = ("graphs",)  # which compiles for a minute
 _QUICK = Sizes(tokens=256, shapes=((256, 128),), width=128, depth=1, served=128, update_every=3)
 _QUICK_RUN = ("model.width=16", "data.context=8", "trainer.batch_size=2")
@@ -106,6 +116,8 @@ def _on_cpu(options: argparse.Namespace, results: Results) -> None:
             "ratio": ours / dense,
         }
         results.set("memory", memory)
+    for _ in _announced(options.only, ["one_shot"]):
+        results.extend("one_shot", one_shot_rows(sizes))
     for _ in _announced(options.only, ["budget"]):
         images = convolutions.QUICK if options.quick else convolutions.LARGE
         results.extend("budget", convolutions.budget_rows(images, options.quick))

@@ -117,6 +117,12 @@ _TABLES: dict[str, dict[str, Any]] = {
         "slowest ms": ("{:.0f}", "slowest_ms"),
         "most kB sent": ("{:.0f}", "kb"),
     },
+    "one_shot": {
+        "on a GPT": "work",
+        "blocks": "depth",
+        "model MB": ("{:.0f}", "model_mb"),
+        "extra MB": ("{:.0f}", "extra_mb"),
+    },
     "budget": {
         "convolution": "work",
         "shape": "shape",

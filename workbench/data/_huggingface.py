@@ -1,6 +1,7 @@
 """Text from Hugging Face's `datasets`."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -93,24 +94,32 @@ def _splits(name: Any, subset: str | None, wanted: dict[str, str | None]) -> dic
         else:
             loaded = datasets.load_dataset(place, subset)
         every = loaded if isinstance(loaded, dict) else {"train": loaded}
-        found = {}
+        found: dict[str, list[tuple[str, range]]] = {}
         for key, split in wanted.items():
             require_type(_KEYS[key], split, str | None, "a split, such as train or train[:1%]")
             usual = next((own for own in SPELLINGS[key] if own in every), None)
             if split or usual or key == "train":
-                found[key] = _sliced(every, split or usual or key)
-    return found
+                found[key] = _stretches(every, split or usual or key)
+        _require_apart([own for parts in found.values() for own in parts])
+        return {
+            key: datasets.concatenate_datasets([every[own].select(rows) for own, rows in parts])
+            for key, parts in found.items()
+        }
 
 
-def _sliced(every: dict[str, Any], spelling: str) -> Any:
+def _require_apart(stretches: list[tuple[str, range]]) -> None:
+    for (name, a), (other, b) in itertools.combinations(stretches, 2):
+        if name == other and max(a.start, b.start) < min(a.stop, b.stop):
+            raise InputError(f"train, validation and test must not share rows, as of {name!r}.")
+
+
+def _stretches(every: dict[str, Any], spelling: str) -> list[tuple[str, range]]:
     import datasets
 
     require_choice("split", spelling.partition("[")[0], every)
     sizes = {name: len(own) for name, own in every.items()}
     parts = datasets.ReadInstruction.from_spec(spelling).to_absolute(sizes)
-    return datasets.concatenate_datasets(
-        [every[own.splitname].select(range(own.from_, own.to)) for own in parts]
-    )
+    return [(own.splitname, range(own.from_, own.to)) for own in parts]
 
 
 def _tokens(rows: Any, column: str, tokenizer: Tokenizer, whole: bool) -> Tokens:

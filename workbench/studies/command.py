@@ -100,13 +100,14 @@ def _write(
 ) -> list[Path]:
     over_time = {panel.y for panel in design.panels if panel.x in AXES_OF_CURVES}
     shown = {name for panel in design.panels for name in (panel.x, panel.y, *panel.where)}
-    compared = {design.comparison.metric} if design.comparison else set()
+    compared = set(design.comparison.metrics if design.comparison else ())
+    followed = over_time | set(design.comparison.over_time if design.comparison else ())
     tuning = results.trials(outcomes, seeds, design.tuning) if design.tuning else []
     tables = {
         out / "results.csv": (
             last := results.results(outcomes, seeds, shown - over_time | compared)
         ),
-        out / "curves.csv": (curves := results.curves(outcomes, seeds, over_time)),
+        out / "curves.csv": (curves := results.curves(outcomes, seeds, followed)),
         out / "tuning.csv": tuning,
     }
     files = [path for path, rows in tables.items() if rows]
@@ -117,7 +118,7 @@ def _write(
         from workbench.studies.differences import differences
 
         files.append(out / "differences.csv")
-        results.write_table(differences(design.comparison, cases, last), files[-1])
+        results.write_table(differences(design.comparison, cases, last, curves), files[-1])
     if design.panels and finished:
         from workbench.studies.figure import draw
 

@@ -28,8 +28,9 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Comparison:
-    metric: str
+    metrics: list[str]
     against: list[str]
+    over_time: list[str]  # compared by their means over each run
 
 
 @dataclass(frozen=True)
@@ -133,13 +134,19 @@ def _tuning(node: Any) -> Tuning:
 
 def _comparison(node: Any, arms: Mapping[str, Any]) -> Comparison:
     with about("compare"):
-        _require_keys(node, ("metric", "against"))
-        require_type("metric", node.get("metric"), str, "the name of a metric")
-        against = node.get("against")
-        against = list(map(str, against if isinstance(against, list) else [against]))
+        _require_keys(node, ("metric", "against", "over_time"))
+        metrics, over_time = _listed(node.get("metric")), _listed(node.get("over_time") or [])
+        for key, names in (("metric", metrics or [None]), ("over_time", over_time)):
+            for name in names:
+                require_type(key, name, str, "the name of a metric, or a list of them")
+        against = list(map(str, _listed(node.get("against"))))
         for arm in against:
             require_choice("arm", arm, arms)
-        return Comparison(node["metric"], against)
+        return Comparison(metrics, against, over_time)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _panel(number: int, node: Any, arms: Mapping[str, Any]) -> Panel:

@@ -1,4 +1,4 @@
-"""A layer's product as torch operators, for `torch.compile` and `torch.export`.
+"""A layer's product as torch operators, for `torch.compile`.
 
 The back end is chosen inside the operator, out of the compiler's sight, so the first call may come
 from within `torch.compile(fullgraph=True)`.

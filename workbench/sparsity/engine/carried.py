@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from workbench._errors import warn
+from workbench._errors import InputError, warn
 from workbench._files import other_format
 from workbench._scratch import Bits
 from workbench.sparsity.engine import shards
@@ -74,10 +74,15 @@ class Carrier:
         """None for a sharded model: gathering would make `state_dict` wait for every rank."""
         if any(shards.is_sharded(layer.parameter) for layer in self._layers):
             return None
+        try:
+            state = self._sparsifier.state_dict()
+        except InputError as error:  # which must not keep the optimizer's own from being saved
+            warn(f"the optimizer's state is saved without the Sparsifier's, since {error}")
+            return None
         return {
             "format": FORMAT,
             **_settings(self._sparsifier._method.name, self._layers),
-            "state": _packed(self._sparsifier.state_dict()),
+            "state": _packed(state),
             "samples": {x.name: [_sample(x.weight), _sample(x.mask)] for x in self._layers},
         }
 

@@ -13,22 +13,29 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from workbench import _scratch
-from workbench._internals.torch import TorchDispatchMode
+from workbench._internals.torch import TorchDispatchMode, has_its_memory_alone
 
 
 @contextlib.contextmanager
 def paged_weights() -> Iterator[None]:
-    """Inside, each new parameter moves to the file."""
-    arena, moved = _scratch.Arena(), set[int]()
+    """Inside, each new parameter moves to the file, once no other tensor can write to it."""
+    arena, moved, waiting = _scratch.Arena(), set[int](), set[Tensor]()
 
-    def move(module: nn.Module, name: str, weight: Any) -> None:
-        fits = _scratch.is_large(weight) and weight.is_cpu and not nn.parameter.is_lazy(weight)
-        if fits and weight.data_ptr() not in moved:
-            weight.data = arena.copy_of(weight.data)
-            moved.add(weight.data_ptr())
+    def move() -> None:
+        for weight in [own for own in waiting if has_its_memory_alone(own)]:
+            waiting.remove(weight)
+            if weight.data_ptr() not in moved:
+                weight.data = arena.copy_of(weight.data)
+                moved.add(weight.data_ptr())
 
-    with register_module_parameter_registration_hook(move), Paging():
+    def notice(module: nn.Module, name: str, weight: Tensor) -> None:
+        if _scratch.is_large(weight) and weight.is_cpu:
+            waiting.add(weight)
+        move()
+
+    with register_module_parameter_registration_hook(notice), Paging():
         yield
+        move()
 
 
 class Paging(TorchDispatchMode):
