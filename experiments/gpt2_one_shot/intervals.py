@@ -18,7 +18,6 @@ PAIRS = {  # pattern, and the two sides as (method, allocation)
     "ALPS / SparseGPT, 2:4": ("2:4", ("ALPS", "uniform"), ("SparseGPT", "uniform")),
     "SparseGPT / Wanda, 2:4": ("2:4", ("SparseGPT", "uniform"), ("Wanda", "uniform")),
     "RIA / Wanda, 2:4": ("2:4", ("RIA", "uniform"), ("Wanda", "uniform")),
-    "ALPS / SparseGPT, 70%": ("unstructured", ("ALPS", "uniform"), ("SparseGPT", "uniform")),
     "SparseGPT / Wanda, 70%": ("unstructured", ("SparseGPT", "uniform"), ("Wanda", "uniform")),
     "RIA / Wanda, 70%": ("unstructured", ("RIA", "uniform"), ("Wanda", "uniform")),
     "OWL / uniform, Wanda": ("unstructured", ("Wanda", "owl"), ("Wanda", "uniform")),

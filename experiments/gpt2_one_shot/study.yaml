@@ -7,7 +7,6 @@ common: >
   backend=masked trainer.device=cpu trainer.threads=1 hydra/launcher=joblib hydra.launcher.n_jobs=2
 arms:
   ALPS: method=alps
-  ALPS 70%: method=alps pattern=unstructured sparsity=0.7
   SparseGPT: method=sparsegpt
   SparseGPT 70%: method=sparsegpt pattern=unstructured sparsity=0.7
   SparseGPT 70%, OWL: method=sparsegpt pattern=unstructured sparsity=0.7 allocation=owl

@@ -12,6 +12,7 @@ from workbench._internals import torch as internals
 
 # What the module reaches through attributes, and not by an import.
 LATE = [
+    "torch._C._storage_Use_Count",
     "torch._C._will_engine_execute_node",
     "torch._cslt_compress",
     "torch._cslt_sparse_mm",

@@ -1,6 +1,7 @@
 """model.safetensors. The format has no checksum, so the summary holds one."""
 
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,12 @@ NAME, CHECKSUM = "model.safetensors", "weights_crc32"
 
 def write(run: Path, state: Mapping[str, Tensor]) -> int:
     """Returns the checksum."""
-    # Copied, because safetensors refuses tied weights and we keep every key.
-    tensors = {k: t.to("cpu", copy=True).contiguous() for k, t in state.items()}
+    # safetensors refuses tensors that share their memory, as tied ones do, and we keep every key.
+    users = Counter(own.untyped_storage().data_ptr() for own in state.values())
+    tensors = {
+        key: own.to("cpu", copy=users[own.untyped_storage().data_ptr()] > 1).contiguous()
+        for key, own in state.items()
+    }
     # One key only: safetensors writes several in any order, and equal runs should hash alike.
     content = safetensors.torch.save(tensors, {"format": "pt"})
     write_atomically(run / NAME, content)

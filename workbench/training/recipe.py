@@ -117,10 +117,11 @@ class Recipe:
         settings, steps = self.settings, len(self.phases[phase])
         method, schedule = self._method_in(phase)
         example, _ = next(self.hardware.feed([self.data.training_batch(0, 1, 0)]))
+        once = not steps and _needs_no_optimizer(method, schedule)  # which keeps the masks as bits
         with about("" if steps else "with trainer.steps=0"):
             sparsifier = sparsify(
                 model,
-                optimizer,
+                None if once else optimizer,
                 method=method,
                 pattern=build_part("pattern", settings.pattern),
                 algorithm=settings.algorithm,
@@ -223,6 +224,12 @@ class Recipe:
                 f"model {type(model).__name__} cannot take a batch of "
                 f"{type(self.data).__name__}: {error}"
             ) from error
+
+
+def _needs_no_optimizer(method: Method, schedule: Any) -> bool:
+    traits, usual = method.traits(), method.default_schedule()
+    constant = schedules.make_schedule(schedule, usual) == usual == schedules.Constant()
+    return constant and traits.fixed and not (traits.needs_optimizer or method.straight_through)
 
 
 def _callbacks(nodes: Any, in_python: Any) -> list[Any]:

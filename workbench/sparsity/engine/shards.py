@@ -34,12 +34,15 @@ def local(tensor: Any) -> Tensor:
 
 def gather(part: Tensor, like: Any) -> Tensor:
     """The whole of a tensor that is split as `like` is. Every rank must call this."""
-    if not is_sharded(like):
-        return part
-    split = _dtensors().DTensor.from_local(
-        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
-    return split.full_tensor().to(_destination.get() or part.device)
+    if is_sharded(like):
+        part = (
+            _dtensors()
+            .DTensor.from_local(
+                part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+            )
+            .full_tensor()
+        )
+    return part.to(destination) if (destination := _destination.get()) else part
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -48,7 +51,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def gathering_on_host(wanted: bool = True) -> Iterator[None]:
-    """For gathering every layer of a model that no one device could hold. A rank on which they are
+    """For a copy of every layer of a model, which its device may have no room for. A rank on which they are
     not `wanted` takes part, and gets tensors with no values."""
     token = _destination.set("cpu" if wanted else "meta")
     try:
