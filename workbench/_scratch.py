@@ -4,6 +4,7 @@ The files lie in `TMPDIR`. They have no name, so they go when the process does, 
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import tempfile
@@ -22,6 +23,7 @@ _IN_MEMORY, _MAPPING = 2**24, 2**30  # bytes
 
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 _touched = [0]
+_PROCESS = ctypes.CDLL(None)
 
 
 def is_large(tensor: Tensor) -> bool:
@@ -111,6 +113,13 @@ def touch(tensor: Tensor) -> Tensor:
         for mapping in _mappings:
             mapping.madvise(mmap.MADV_DONTNEED)
     return tensor
+
+
+def return_free_memory() -> None:
+    """What is kept of each layer is small, yet splits the free space that the next one would use.
+    glibc would then grow by a byte or two for each weight of the model."""
+    if trim := getattr(_PROCESS, "malloc_trim", None):
+        trim(0)
 
 
 def _memory(tensor: Tensor) -> memoryview:

@@ -61,7 +61,7 @@ def surface(checkout):
         extensions=griffe.load_extensions(Assignments),
     )
     found = {}
-    for path in (own for own in MODULES if own.partition(".")[2] in ("", *package.members)):
+    for path in (own for own in MODULES if [*own.split("."), ""][1] in ("", *package.members)):
         module = package.modules_collection[path]
         for name in module.exports:
             if f"{path}.{name}" not in MODULES:

@@ -10,19 +10,19 @@ from workbench.models._gpt import GPT
 from workbench.sparsity.sparsify import sparsify
 from workbench.training.runtime.paging import paged_weights
 
-_METHODS, _DEEPER, _BATCHES, _VOCABULARY = ("magnitude", "wanda", "sparsegpt"), 8, 4, 256
+_METHODS, _DEEPER, _BATCHES, _VOCABULARY = ("magnitude", "wanda", "sparsegpt"), 4, 4, 256
 
 
 def one_shot_rows(sizes: Sizes) -> list[dict[str, Any]]:
     """`extra_mb` is the rise in a fresh process's peak."""
     rows = []
     for depth in (sizes.depth, _DEEPER * sizes.depth):
-        shape = 2 * sizes.width, depth, sizes.context
+        shape = 3 * sizes.width // 2, depth, sizes.context
         with torch.device("meta"):
             size = sum(own.nbytes for own in _model(*shape).parameters()) / 1e6
-        each = {f"{own} at 2:4": (_pruning, own) for own in _METHODS}
-        for work, (measure, *options) in {**each, "building for FSDP2": (_building,)}.items():
-            extra = in_fresh_process(measure, *shape, *options)
+        each = {f"{own} at 2:4": in_fresh_process(_pruning, *shape, own) for own in _METHODS}
+        each["building for FSDP2"] = in_fresh_process(_building, *shape)
+        for work, extra in each.items():
             rows.append({"work": work, "depth": depth, "model_mb": size, "extra_mb": extra})
     return rows
 

@@ -7,7 +7,7 @@ holds the frozen model under those names too, and the adapters apart.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -51,7 +51,7 @@ def add_adapters(model: nn.Module, sparsifier: Sparsifier, settings: LoraSetting
     uses = [own.uses[0] for own in chosen]
     config = peft.LoraConfig(
         r=settings.rank,
-        lora_alpha=settings.alpha,
+        lora_alpha=cast(int, settings.alpha),  # it takes any number
         lora_dropout=settings.dropout,
         target_modules="|".join(re.escape(use.module_name) for use in uses),
         fan_in_fan_out=any(map(_is_transposed, (use.module for use in uses))),

@@ -40,7 +40,8 @@ class _Watch(TorchDispatchMode):
         operator, kwargs = func.overloadpacket, kwargs or {}
         if func.is_view or operator is _aten._unsafe_view:
             return func(*args, **kwargs)
-        x, weight, *rest = args[_INPUT_AT[operator] :] if operator in _INPUT_AT else (None, None)
+        operands: Any = args[_INPUT_AT[operator] :] if operator in _INPUT_AT else (None, None)
+        x, weight, *rest = operands
         found = None if weight is None else self._find(weight)
         if found and operator is not _aten.convolution and x.shape[-1] == found[0].shape[-1]:
             for product in _products(x, weight, *found):  # first, since this may end the pass

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench._errors import InputError
-from workbench._scratch import Bits, Stash
+from workbench._scratch import Bits, Stash, return_free_memory
 from workbench.patterns import NM, Unstructured
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity.engine.sparse_param import SparseParam
@@ -31,6 +31,7 @@ class Proposal(NamedTuple):
 def _proposal(layer: SparseParam, stash: Stash, mask: Tensor, values: Tensor | None) -> Proposal:
     later = None if values is None else stash.put(values)
     if layer.can_rest:
+        return_free_memory()
         return Proposal(functools.partial(Bits.of(mask).like, layer.parameter), later)
     return Proposal(lambda: mask, later)
 

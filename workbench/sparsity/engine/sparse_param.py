@@ -177,6 +177,7 @@ class SparseParam:
         self.mask = self.mask.copy_(mask) if self.pinned else mask
         if self.can_rest:
             self.bits = _scratch.Bits.of(vars(self).pop("mask"))
+            _scratch.return_free_memory()
 
     def mask_counts(self, width: int = 4, of_latent: bool = False) -> MaskCounts:
         """Of the parameter as it stands, or of the latent weight."""

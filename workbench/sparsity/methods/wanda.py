@@ -49,12 +49,13 @@ class Wanda(Method):
             norms = energy.sqrt().repeat_interleave(layer.shape[-2], dim=0)
             worth = weight.abs() * from_rows(norms, layer.shape, channels_last=True)
             worth = demoted(worth, layer.alive)
-            if not isinstance(pattern := layer.pattern, Unstructured):
+            pattern, sparsity = layer.pattern, layer.pattern.sparsity
+            if not isinstance(pattern, Unstructured):
                 mask = layer.choose(worth)
             elif layer.experts:
-                mask = torch.stack([_within_rows(own, pattern.sparsity) for own in worth])
+                mask = torch.stack([_within_rows(own, sparsity) for own in worth])
             else:
-                mask = _within_rows(worth, pattern.sparsity)
+                mask = _within_rows(worth, sparsity)
             weight.masked_fill_(~mask, 0)
             yield layer, mask
 

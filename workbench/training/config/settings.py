@@ -105,8 +105,9 @@ class Settings:
             )
 
     def as_dict(self, complete: bool = False) -> dict[str, Any]:
-        """As it is stored. Unless `complete`, a key that was left to its default stays out."""
-        return _as_dict(self, frozenset() if complete else self._left_out)
+        """As it is stored. Unless `complete`, a key that was left to its default stays out. A
+        group with no choice always does."""
+        return _as_dict(self, self._left_out & {"lora"} if complete else self._left_out)
 
 
 def read_settings(config: Mapping[str, Any]) -> Settings:
