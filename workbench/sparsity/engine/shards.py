@@ -51,8 +51,8 @@ def whole(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def gathering_on_host(wanted: bool = True) -> Iterator[None]:
-    """For a copy of every layer of a model, which its device may have no room for. A rank on which they are
-    not `wanted` takes part, and gets tensors with no values."""
+    """For a copy of every layer of a model, which its device may have no room for. A rank on
+    which they are not `wanted` takes part, and gets tensors with no values."""
     token = _destination.set("cpu" if wanted else "meta")
     try:
         yield
