@@ -11,7 +11,8 @@ from tests.processes import TINY, python
 from workbench import backends
 from workbench._timing import interleave
 from workbench.backends import dense
-from workbench.benchmarks.case import Case
+from workbench.benchmarks import one_shot
+from workbench.benchmarks.case import Case, Sizes
 from workbench.benchmarks.command import bench_command
 from workbench.benchmarks.logging_cost import RUNS
 from workbench.benchmarks.patterns import CURVE
@@ -47,6 +48,16 @@ LIMITS = {
     "inference, 2:4, loaded packed": 2,
     "inference, 90% unstructured, loaded packed": 10,
 }
+
+
+def test_the_memory_of_pruning_is_reported_at_two_depths(monkeypatch):
+    monkeypatch.setattr(one_shot, "in_fresh_process", lambda measure, *given: measure(*given))
+    rows = one_shot.one_shot_rows(Sizes(width=16, depth=1, context=8))
+    assert [row["depth"] for row in rows] == [1] * 4 + [4] * 4
+    # Each block has 12 squares of the width, of 4 bytes, and its norms.
+    assert rows[4]["model_mb"] - rows[0]["model_mb"] == pytest.approx(3 * 48 * 24**2 / 1e6, 0.02)
+    environment = {"processor": "", "instruction_set": "", "threads": 1, "versions": {"torch": ""}}
+    assert "sparsegpt at 2:4" in tables({"environment": environment, "one_shot": rows})
 
 
 def test_it_reports_every_case_as_a_table_and_as_json():
