@@ -54,6 +54,16 @@ def test_a_lacking_split_is_held_out_and_a_split_may_be_a_slice():
     assert text_of(data, "eval") == "\n\n".join(SPLITS["test"][:3]).encode()[:-1]
 
 
+def test_a_file_as_windows_saves_it_reads_alike_or_is_refused():
+    text = Path("files/train.jsonl").read_text()
+    Path("marked.jsonl").write_text(text, "utf-8-sig", newline="\r\n")
+    Path("wide.jsonl").write_text(text, "utf-16")
+    clean, marked = (HuggingFaceText(own) for own in ("files/train.jsonl", "marked.jsonl"))
+    assert text_of(marked, "test") == text_of(clean, "test")
+    with pytest.raises(wb.InputError, match="cannot read .*wide.jsonl: .* in UTF-8"):
+        HuggingFaceText("wide.jsonl")
+
+
 def test_perplexity_by_the_protocol_of_the_papers():
     from transformers import AutoTokenizer
 

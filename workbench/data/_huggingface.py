@@ -87,12 +87,17 @@ def _splits(name: Any, subset: str | None, wanted: dict[str, str | None]) -> dic
         import datasets
 
         path = Path(place)
-        if is_file:
-            loaded: Any = datasets.load_dataset(str(path.parent), data_files=place)
-        elif any((path / own).is_file() for own in ("dataset_dict.json", "state.json")):
-            loaded = datasets.load_from_disk(place)
-        else:
-            loaded = datasets.load_dataset(place, subset)
+        try:
+            if is_file:
+                loaded: Any = datasets.load_dataset(str(path.parent), data_files=place)
+            elif any((path / own).is_file() for own in ("dataset_dict.json", "state.json")):
+                loaded = datasets.load_from_disk(place)
+            else:
+                loaded = datasets.load_dataset(place, subset)
+        except datasets.exceptions.DatasetGenerationError as error:  # which names no cause
+            raise InputError(
+                f"cannot read {place}: {error.__cause__}. Data files must be well formed, in UTF-8."
+            ) from error
         every = loaded if isinstance(loaded, dict) else {"train": loaded}
         found: dict[str, list[tuple[str, range]]] = {}
         for key, split in wanted.items():

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,7 @@ def _tokenizer(source: Any) -> Any:
             str(Path(source).expanduser()), trust_remote_code=False
         )
     except Exception as error:  # the hub's client and each file format have errors of their own
-        cause = str(error).partition("\n")[0]
+        cause = textwrap.shorten(str(error), 200)
         raise InputError(f"cannot load a tokenizer from {source}: {cause}") from error
     if len(found) <= len(found.all_special_tokens):  # what a folder with a model alone gives
         raise InputError(f"{source} holds none.")
