@@ -24,7 +24,8 @@ class HostGraphs:
 
         def compile_for_host(module, **options):
             assert options in ({"mode": "reduce-overhead"}, {"backend": "cudagraphs"})
-            return compile(module, backend=backend, fullgraph=True)
+            # In a function, since Lightning, once imported, copies torch.compile's arguments.
+            return compile(module, backend=lambda *traced: backend(*traced), fullgraph=True)
 
         monkeypatch.setattr(torch, "compile", compile_for_host)
         monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", self._begin)

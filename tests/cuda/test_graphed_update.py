@@ -80,8 +80,9 @@ class Loop:
         for layer, own in zip(layers.values(), self.sparsifier._layers.values(), strict=True):
             del layer["pattern"]
             layer["backward"] = own.backward and vars(own.backward)
-        parts = self.model.state_dict(), self.optimizer.state_dict(), self.scaler.get_scale()
-        return *parts, layers
+        moments = self.optimizer.state_dict()
+        del moments["param_groups"][0]["sparsifier"]  # a copy of `layers`
+        return self.model.state_dict(), moments, self.scaler.get_scale(), layers
 
 
 def assert_same_steps(ours, eager, between=lambda loop, step: None):

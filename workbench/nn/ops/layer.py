@@ -28,7 +28,7 @@ def sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None, config: LayerC
     if config.sparse_input:
         return sparse_activation_linear(x, weight, bias, config)
     backend, rule = config.backend, config.rule
-    if is_exported():
+    if (torch.compiler.is_compiling() or torch.jit.is_tracing()) and is_exported():
         weight = prune_straight_through(weight, rule, backend) if rule in rules.PRUNING else weight
         return nn.functional.linear(x, weight, bias)
     fits = fits_linear(x, weight, bias) and x.numel() > 0 and weight.numel() > 0
