@@ -93,6 +93,16 @@ def needing_extra(extra: str, what: str) -> Iterator[None]:
         ) from None
 
 
+@contextlib.contextmanager
+def refusing_without_extra(extra: str, what: str) -> Iterator[None]:
+    """The same as an InputError, which a command prints with no traceback."""
+    try:
+        with needing_extra(extra, what):
+            yield
+    except ModuleNotFoundError as error:
+        raise InputError(str(error)) from None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has a class for a GPU's lack of it, and only words for the host's."""
     words = ("can't allocate memory", "out of memory", "size calculation overflowed", "bad_alloc")

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from workbench._errors import InputError, needing_extra, require_type
+from workbench._errors import InputError, refusing_without_extra, require_type
 
 
 def located(key: str, name: str) -> str:
@@ -21,10 +21,8 @@ def located(key: str, name: str) -> str:
 @contextlib.contextmanager
 def loading(what: str, place: str, extra: str) -> Iterator[None]:
     try:
-        with needing_extra(extra, f"the {what} {place}"):
+        with refusing_without_extra(extra, f"the {what} {place}"):
             yield
-    except ModuleNotFoundError as error:
-        raise InputError(str(error)) from None
     except InputError:
         raise
     except Exception as error:  # the hub's client and each file format have errors of their own

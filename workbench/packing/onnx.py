@@ -10,19 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench._errors import InputError, WorkbenchError, needing_extra
+from workbench._calling import called
+from workbench._errors import InputError, WorkbenchError, refusing_without_extra
 from workbench._internals.torch import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from workbench.packing.huggingface import pretrained_parts, turn_cache_off
-from workbench.packing.outputs import called
 
 
 def require_onnx() -> None:
-    try:
-        with needing_extra("onnx", "an ONNX export"):
-            import onnxruntime  # noqa: F401
-            import onnxscript  # noqa: F401
-    except ModuleNotFoundError as error:
-        raise InputError(str(error)) from None
+    with refusing_without_extra("onnx", "an ONNX export"):
+        import onnxruntime  # noqa: F401
+        import onnxscript  # noqa: F401
 
 
 def is_widened(model: nn.Module) -> bool:

@@ -3,20 +3,15 @@
 import contextlib
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from workbench._calling import called
 from workbench._errors import InputError, WorkbenchError
 from workbench._internals.torch import tree_leaves
-
-
-def called(model: nn.Module, inputs: Any) -> Any:
-    if isinstance(inputs, Mapping):
-        return model(**inputs)
-    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
 
 
 def outputs_of(model: nn.Module, example_inputs: Any) -> list[Tensor]:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench._errors import InputError, TrainingError, needing_extra
+from workbench._errors import InputError, TrainingError, refusing_without_extra
 from workbench._log import notices
 from workbench.studies import grid, results
 from workbench.studies.cases import cases_of, merged
@@ -88,11 +88,8 @@ def _out(folder: Path) -> str:
 
 
 def _require(package: str) -> None:
-    try:
-        with needing_extra("studies", "this study"):
-            importlib.import_module(package)
-    except ModuleNotFoundError as error:
-        raise InputError(str(error)) from None
+    with refusing_without_extra("studies", "this study"):
+        importlib.import_module(package)
 
 
 def _write(

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from workbench._errors import InputError, needing_extra, require_int, require_number
+from workbench._errors import InputError, refusing_without_extra, require_int, require_number
 from workbench.nn.modules import adapters, reclass
 from workbench.sparsity.selection import candidates, registry
 from workbench.sparsity.sparsifier import Sparsifier
@@ -34,11 +34,8 @@ class LoraSettings:
 
 def add_adapters(model: nn.Module, sparsifier: Sparsifier, settings: LoraSettings) -> list[Tensor]:
     """Freezes the model, and returns the parameters that train."""
-    try:
-        with needing_extra("lora", "the lora group"):
-            import peft
-    except ModuleNotFoundError as error:
-        raise InputError(str(error)) from None
+    with refusing_without_extra("lora", "the lora group"):
+        import peft
     globs = candidates.listed_globs("layers", settings.layers)
     candidates.require_matches(globs, sparsifier._candidates)
     chosen = [
@@ -87,8 +84,6 @@ def split_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, dict[str
         for name, module in adapters.adapters_in(model).items()
     }
     state = model.state_dict()
-    if not own:
-        return state, own
     return {adapters.plain_name(k): t for k, t in state.items() if ".lora_" not in k}, own
 
 

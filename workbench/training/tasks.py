@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from workbench._calling import called
 from workbench._errors import InputError, name_of, require_choice, require_number
 from workbench._internals.torch import tree_leaves, tree_map_only
 from workbench.data._source import Batch, Source
@@ -26,10 +27,7 @@ def predict(model: nn.Module, inputs: Any) -> Any:
         >>> wb.tasks.predict(nn.Bilinear(2, 3, 4), (torch.ones(5, 2), torch.ones(5, 3))).shape
         torch.Size([5, 4])
     """
-    if isinstance(inputs, Mapping):
-        output = model(**inputs)
-    else:
-        output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    output = called(model, inputs)
     return getattr(output, "logits", output)
 
 

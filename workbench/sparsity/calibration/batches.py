@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from workbench._calling import called
 from workbench._errors import InputError, require_type
 from workbench._internals.huggingface import one_expert_at_a_time
 from workbench._internals.torch import buffer_table, parameter_table, tree_leaves, tree_map_only
@@ -59,9 +60,7 @@ class Calibration:
         return self.call(batch[0] if isinstance(batch, tuple | list) else batch)
 
     def call(self, inputs: Any) -> Any:
-        if isinstance(inputs, Mapping):
-            return self.model(**inputs)
-        return self.model(*inputs) if isinstance(inputs, tuple | list) else self.model(inputs)
+        return called(self.model, inputs)
 
     def loss(self, batch: Any) -> Tensor:
         loss = self.run(batch)
