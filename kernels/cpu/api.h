@@ -80,13 +80,14 @@ void wb_compressed_transpose(int64_t rows, int64_t columns, const int32_t* offse
                              const void* indices, int32_t* turned_offsets, void* turned_indices,
                              int32_t* places);
 
-// Writes dx = dy W, and dy^T x into `gradient`, which lies as `values` do and must hold zeros. One
-// of the two may be null. x is read only for the second. With no dx, null `places` mean that the
-// entries are in order.
+// Writes dx = dy W, and dy^T x into `gradient`, which lies as the `room` values do, with zeros for
+// the spare ones. One of the two may be null. x is read only for the second. `bias_gradient`,
+// (rows) or null, gets the sum of dy. The offsets, indices and places are W^T's. With no dx, the
+// first two are W's own, and `places` is not read.
 int wb_compressed_gradients(const void* dy, const void* x, int type, int64_t tokens, int64_t rows,
-                            int64_t columns, const int32_t* turned_offsets,
-                            const void* turned_indices, const int32_t* places, const float* values,
-                            void* dx, float* gradient, int threads);
+                            int64_t columns, const int32_t* offsets, const void* indices,
+                            const int32_t* places, const float* values, int64_t room, void* dx,
+                            float* gradient, float* bias_gradient, int threads);
 
 // Keeps 2 of every 4 tokens of each feature, by common/mvue_rule.h. dy and `estimate` are a
 // contiguous (tokens, features), and `draws` has a row for every 4 tokens.

@@ -13,7 +13,9 @@ void multiply_band(const Compressed<Index>& matrix, const float* values, const f
   }
   const Index* const indices = matrix.indices;
   const Lookahead<V, Index> ahead(matrix, panel);
+  Upcoming output = y.upcoming(band.first);
   sweep_band<V>(matrix, band, [&](int row, int64_t at, int64_t end, int64_t limit) {
+    output.prefetch(kCacheLines<V>);
     Floats sums[V];
     WB_UNROLL
     for (int v = 0; v < V; v++) sums[v] = lines[row].vectors[v];
@@ -42,9 +44,10 @@ int wb_compressed_product(const void* x, int type, int64_t tokens, int64_t rows,
   return with_compressed(rows, columns, offsets, indices, [&](const auto& matrix) {
     ask_for_large_pages(y, tokens * rows * bytes_of(type));
     const Activations operand{const_cast<void*>(x), type, columns};
-    const auto work = [&](auto, Span band, auto* panel, Span own) {
-      multiply_band(matrix, values, bias, band, panel, Activations{y, type, rows, own});
+    const Panels panels(matrix, tokens, threads);
+    const auto work = [&](auto, Span band, auto* panel, int64_t number) {
+      multiply_band(matrix, values, bias, band, panel, panels.part_of({y, type, rows}, number));
     };
-    return each_band(matrix, operand, tokens, threads, true, work);
+    return each_band(matrix, operand, panels, work, [] {});
   });
 }

@@ -1,48 +1,53 @@
-// Both gradients of a compressed product, in one pass over the transpose and one load of dy.
+// The gradients of a compressed product, in one pass over the transpose and one load of dy.
+#include <vector>
+
 #include "compressed_panel.h"
 
 namespace wb::compressed {
 namespace {
 
-// The entries' dot products, whose lanes are added up kLanes entries at a time.
-class Dots {
+// The values' gradient is the sum of each panel's, in the panels' order, whatever the threads. So
+// of the panels abreast, the first adds to `sums`, and each other one writes a part of its own.
+class PanelSums {
  public:
-  explicit Dots(float* gradient) : gradient_(gradient) {}
-
-  int room() const { return kRoom - waiting_; }
-  Floats* next() { return partial_ + waiting_; }
-
-  // Says that those of these entries were written, from next() on.
-  WB_INLINE void took(int32_t first, int32_t end) {
-    Words own;
-    for (int lane = 0; lane < kLanes; lane++) own[lane] = uint32_t(first) + lane;
-    for (int done = 0; done < end - first; done += kLanes) {
-      store(entries_ + waiting_ + done, own + uint32_t(done));
-    }
-    if ((waiting_ += end - first) == kRoom) add_up();
+  // Past this, it is better that the threads share each panel.
+  static bool has_room(int64_t count, int abreast) {
+    return (abreast - 1) * count * int64_t{sizeof(float)} < kFreshBytes;
   }
 
-  void add_up() {
-    for (int first = 0; first < waiting_; first += kLanes) {
-      Floats own[kLanes];
-      WB_UNROLL
-      for (int i = 0; i < kLanes; i++) own[i] = partial_[first + i];
-      float totals[kLanes];
-      store(totals, lane_sums(own));
-      for (int i = 0; i < extent(first, kLanes, waiting_); i++) {
-        gradient_[entries_[first + i]] += totals[i];
+  PanelSums(float* sums, int64_t count, int abreast)
+      : sums_(sums), count_(count), abreast_(abreast), parts_(new float[(abreast - 1) * count]) {}
+
+  float* of(int64_t panel) const { return panel % abreast_ ? part(panel % abreast_) : sums_; }
+  bool holds_earlier(int64_t panel) const { return panel && panel % abreast_ == 0; }
+
+  float total(int64_t at) const {
+    float sum = sums_[at];
+    for (int i = 1; i < abreast_; i++) sum += part(i)[at];
+    return sum;
+  }
+
+  // Makes `sums` the totals so far. Every thread of a team must call it.
+  void collect() const {
+    if (abreast_ == 1) return;
+    constexpr int kPiece = 1024;
+#pragma omp barrier
+#pragma omp for schedule(static)
+    for (int64_t first = 0; first < count_; first += kPiece) {
+      const int64_t end = std::min(first + kPiece, count_);
+      for (int i = 1; i < abreast_; i++) {
+        std::transform(sums_ + first, sums_ + end, part(i) + first, sums_ + first, std::plus());
       }
     }
-    waiting_ = 0;
   }
 
  private:
-  static constexpr int kRoom = 64;
+  float* part(int i) const { return parts_.get() + (i - 1) * count_; }
 
-  Floats partial_[kRoom] = {};
-  int32_t entries_[kRoom + kLanes];
-  int waiting_ = 0;
-  float* const gradient_;
+  float* const sums_;
+  const int64_t count_;
+  const int abreast_;
+  const std::unique_ptr<float[]> parts_;
 };
 
 // The values and their gradient lie in the order of the transpose's entries.
@@ -50,6 +55,7 @@ struct Backward {
   const float* values;
   float* gradient;
   Activations x, dx;
+  bool adds = false;  // to the gradient, which otherwise holds nothing yet
 };
 
 // A run of one row's entries: from `at` until `end`, or until an index reaches the limit.
@@ -73,20 +79,30 @@ __attribute__((noinline)) int64_t go_back_run(const Compressed<Index>& transpose
     if (OfValues) x[v] = input.vectors[v];
   }
   int64_t at = run.at;
-  for (; at < run.end && indices[at] < run.limit; at++) {
-    if (Far) ahead.from(at);
-    const Floats weight = splat(OfInput ? values[at] : 0);
-    const Floats* column = slopes[indices[at]].vectors;
-    asm("" : "+r"(column));
-    Floats dot = {};
-    WB_UNROLL
-    for (int v = 0; v < V; v++) {
-      Floats dy = column[v];
-      keep_in_register(dy);
-      if (OfInput) sums[v] += weight * dy;
-      if (OfValues) dot += x[v] * dy;
+  while (at < run.end && indices[at] < run.limit) {
+    const int64_t first = at, end = OfValues ? std::min(run.end, at + kLanes) : run.end;
+    Floats* next = dots;
+    do {
+      if (Far) ahead.from(at);
+      const Floats weight = splat(OfInput ? values[at] : 0);
+      const Floats* column = slopes[indices[at]].vectors;
+      asm("" : "+r"(column));
+      Floats dot = {};
+      WB_UNROLL
+      for (int v = 0; v < V; v++) {
+        Floats dy = column[v];
+        keep_in_register(dy);
+        if (OfInput) sums[v] += weight * dy;
+        if (OfValues) dot += x[v] * dy;
+      }
+      if (OfValues) *next++ = dot;
+    } while (++at < end && indices[at] < run.limit);
+    if (OfValues) {
+      Floats own[kLanes];
+      WB_UNROLL
+      for (int i = 0; i < kLanes; i++) own[i] = dots[i];
+      put_first(job.gradient + first, lane_sums(own), at - first, job.adds);
     }
-    if (OfValues) *dots++ = dot;
   }
   WB_UNROLL
   for (int v = 0; OfInput && v < V; v++) line.vectors[v] = sums[v];
@@ -99,19 +115,16 @@ void go_back_band(const Compressed<Index>& transpose, const Backward& job, Span 
   Line<V> inputs[kBand], lines[kBand];
   if (OfValues) job.x.read(band, inputs);
   if (OfInput) std::fill_n(lines, band.size, Line<V>{});
-  Dots dots(job.gradient);
-  const auto go_back = is_far<V>(transpose.columns)
-                           ? go_back_run<V, OfInput, OfValues, true, Index>
-                           : go_back_run<V, OfInput, OfValues, false, Index>;
+  Floats dots[kLanes] = {};  // of as many entries, before their lanes are added up
+  Upcoming input, output;
+  if (OfValues) input = job.x.upcoming(band.first + kBand);
+  if (OfInput) output = job.dx.upcoming(band.first);
+  const auto run = is_far<V>(transpose.columns) ? go_back_run<V, OfInput, OfValues, true, Index>
+                                                : go_back_run<V, OfInput, OfValues, false, Index>;
   sweep_band<V>(transpose, band, [&](int row, int64_t at, int64_t end, int64_t limit) {
-    while (at < end && transpose.indices[at] < limit) {
-      const Entries run{at, OfValues ? std::min(end, at + dots.room()) : end, limit};
-      at = go_back(transpose, job, slopes, run, inputs[row], lines[row], dots.next());
-      if (OfValues) dots.took(run.at, at);
-    }
-    return at;
+    input.prefetch(kCacheLines<V>), output.prefetch(kCacheLines<V>);
+    return run(transpose, job, slopes, {at, end, limit}, inputs[row], lines[row], dots);
   });
-  dots.add_up();
   if (OfInput) job.dx.write(band, lines);
 }
 
@@ -127,6 +140,43 @@ void each_place(const int32_t* places, int64_t count, Number* numbers, int threa
                        !std::is_const_v<Number>);
     visit(at, numbers[places[at]]);
   }
+}
+
+// With no dx, the values are in the transpose's order already.
+template <class Index>
+int go_back(const Compressed<Index>& transpose, const int32_t* places, Activations dy,
+            const Backward& whole, Panels panels) {
+  const int64_t count = transpose.entries();
+  const bool of_input = whole.dx.values, of_values = whole.gradient;
+  if (of_values && !PanelSums::has_room(count, panels.abreast)) panels.abreast = 1;
+  // Room for the values and for their gradient, as far as they are needed in another order.
+  const int64_t size = of_input ? count * (1 + of_values) : 0;
+  const std::unique_ptr<float[]> room(new float[size]);
+  ask_for_large_pages(room.get(), size * sizeof(float));
+  float* const values = room.get();
+  const PanelSums sums(of_input ? values + count : whole.gradient, count,
+                       of_values ? panels.abreast : 1);
+  if (of_input) {
+    each_place(places, count, whole.values, panels.threads,
+               [=](int64_t at, const float& value) { values[at] = value; });
+  }
+  const auto work = [&](auto vectors, Span band, auto* panel, int64_t number) {
+    constexpr int V = decltype(vectors)::value;
+    const Backward job{values, sums.of(number), panels.part_of(whole.x, number),
+                       panels.part_of(whole.dx, number), sums.holds_earlier(number)};
+    if (!of_input) return go_back_band<V, false, true>(transpose, job, band, panel);
+    if (!of_values) return go_back_band<V, true, false>(transpose, job, band, panel);
+    go_back_band<V, true, true>(transpose, job, band, panel);
+  };
+  if (each_band(transpose, dy, panels, work, [&] { sums.collect(); })) return 1;
+  if (of_values && of_input) {
+    each_place(places, count, whole.gradient, panels.threads,
+               [&](int64_t at, float& to) { to = sums.total(at); });
+  } else if (of_values && panels.abreast > 1) {
+#pragma omp parallel num_threads(panels.threads)
+    sums.collect();
+  }
+  return 0;
 }
 
 template <class Index, class Turned>
@@ -159,39 +209,30 @@ void wb_compressed_transpose(int64_t rows, int64_t columns, const int32_t* offse
 }
 
 int wb_compressed_gradients(const void* dy, const void* x, int type, int64_t tokens, int64_t rows,
-                            int64_t columns, const int32_t* turned_offsets,
-                            const void* turned_indices, const int32_t* places, const float* values,
-                            void* dx, float* gradient, int threads) {
+                            int64_t columns, const int32_t* offsets, const void* indices,
+                            const int32_t* places, const float* values, int64_t room, void* dx,
+                            float* gradient, float* bias_gradient, int threads) {
   using namespace wb;
   using namespace compressed;
-  return with_compressed(columns, rows, turned_offsets, turned_indices, [&](const auto& turned) {
-    if (dx) ask_for_large_pages(dx, tokens * columns * bytes_of(type));
-    // Room for the values and for their gradient, as far as they are needed in another order.
-    const int64_t count = turned.entries(), size = places ? count * (!!dx + !!gradient) : 0;
-    const std::unique_ptr<float[]> room(new (std::nothrow) float[size]);
-    if (!room) return 1;
-    ask_for_large_pages(room.get(), size * sizeof(float));
-    float* const own_values = room.get();
-    float* const sums = places && gradient ? room.get() + size - count : gradient;
-    if (places) {
-      each_place(places, count, values, threads, [=](int64_t at, const float& value) {
-        if (dx) own_values[at] = value;
-        if (sums) sums[at] = 0;
-      });
-    }
-    const Activations slopes{const_cast<void*>(dy), type, rows};
-    const auto work = [&](auto vectors, Span band, auto* panel, Span own) {
-      constexpr int V = decltype(vectors)::value;
-      const Backward job{
-          own_values, sums, {const_cast<void*>(x), type, columns, own}, {dx, type, columns, own}};
-      if (!dx) return go_back_band<V, false, true>(turned, job, band, panel);
-      if (!gradient) return go_back_band<V, true, false>(turned, job, band, panel);
-      go_back_band<V, true, true>(turned, job, band, panel);
-    };
-    if (each_band(turned, slopes, tokens, threads, !gradient, work)) return 1;
-    if (sums != gradient) {
-      each_place(places, count, gradient, threads, [=](int64_t at, float& to) { to = sums[at]; });
-    }
-    return 0;
+  if (dx) ask_for_large_pages(dx, tokens * columns * bytes_of(type));
+  // With x and dy swapped, the matrix itself is the transpose.
+  const int64_t outer = dx ? columns : rows, inner = dx ? rows : columns;
+  return with_compressed(outer, inner, offsets, indices, [&](const auto& transpose) {
+    return unless_out_of_memory([&] {
+      const Panels panels(transpose, tokens, threads);
+      std::vector<float> totals(bias_gradient ? panels.count() * rows : 0);
+      Activations slopes{const_cast<void*>(dy), type, rows};
+      Activations inputs{const_cast<void*>(x), type, columns};
+      if (bias_gradient) slopes.totals = totals.data();
+      if (!dx) std::swap(slopes, inputs);
+      const Backward job{values, gradient, inputs, {dx, type, columns}};
+      if (go_back(transpose, places, slopes, job, panels)) return 1;
+      if (gradient) std::fill(gradient + transpose.entries(), gradient + room, 0);
+      if (bias_gradient) std::fill_n(bias_gradient, rows, 0);
+      for (size_t first = 0; first < totals.size(); first += rows) {
+        for (int64_t row = 0; row < rows; row++) bias_gradient[row] += totals[first + row];
+      }
+      return 0;
+    });
   });
 }

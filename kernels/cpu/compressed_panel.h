@@ -29,6 +29,9 @@ struct alignas(std::gcd<int>(V * sizeof(Floats), kLineBytes)) Line {  // so it i
 };
 
 template <int V>
+constexpr int kCacheLines = ceil_div(sizeof(Line<V>), kLineBytes);
+
+template <int V>
 bool is_far(int64_t columns) {
   return columns * int64_t{sizeof(Line<V>)} > kFarBytes;
 }
@@ -44,7 +47,7 @@ class Lookahead {
   WB_INLINE void from(int64_t at) const {
     if (at >= end_) return;
     const auto* line = reinterpret_cast<const float*>(panel_ + indices_[at + kFarAhead]);
-    prefetch_to_l2<ceil_div(sizeof(Line<V>), kLineBytes)>(line);
+    prefetch_to_l2<kCacheLines<V>>(line);
   }
 
  private:
@@ -58,7 +61,8 @@ struct Activations {
   void* values;
   int type;
   int64_t features;
-  Span tokens;
+  Span tokens = {};
+  float* totals = nullptr;  // (panels, features) or null: `read` leaves each line's sum there
 
   template <int V>
   void read(Span part, Line<V>* lines) const {
@@ -69,6 +73,26 @@ struct Activations {
       transpose(corner + part.first, features, reinterpret_cast<float*>(lines), V * kLanes,
                 tokens.size, part.size);
     });
+    for (int first = 0; totals && first < part.size; first += kLanes) {
+      const int count = extent(first, kLanes, part.size);
+      Floats sums[kLanes] = {};
+      for (int i = 0; i < count; i++) {
+        for (const Floats own : lines[first + i].vectors) sums[i] += own;
+      }
+      put_first(totals + part.first + first, lane_sums(sums), count, false);
+    }
+  }
+
+  // What reading or writing this band will touch. Fetched kCacheLines at a time beside the rows'
+  // products, it waits for L3 while they wait for L2.
+  Upcoming upcoming(int64_t first) const {
+    Upcoming own;
+    with_type(type, [&](auto number) {
+      const auto* corner = static_cast<decltype(number)*>(values) + tokens.first * features;
+      own = {corner + std::min(first, features), features, first < features ? tokens.size : 0,
+             extent(first, kBand, features)};
+    });
+    return own;
   }
 
   template <int V>
@@ -107,58 +131,72 @@ WB_INLINE void sweep_band(const Compressed<Index>& matrix, Span band, Run run) {
   }
 }
 
-// The tokens of a panel. No result may depend on the threads, so neither does this.
-template <class Index>
-int panel_width(const Compressed<Index>& matrix, int64_t tokens) {
-  const bool in_blocks =
-      goes_in_blocks<kMostVectors>(matrix.entries(), matrix.rows, matrix.columns);
-  const int64_t bytes = matrix.columns * sizeof(Line<kMostVectors>);
-  const bool roomy = bytes <= (in_blocks ? 2 : 1) * kPanelBytes;
-  const int64_t panels = ceil_div(tokens, (roomy ? kMostVectors : kFewestVectors) * kLanes);
-  return ceil_div(ceil_div(tokens, panels), kLanes) * kLanes;
-}
+// How the tokens are cut into panels, and the panels shared among threads.
+struct Panels {
+  int64_t tokens;
+  int width;  // no result may depend on the threads, so neither does this
+  int threads;
+  int abreast;  // how many are worked on at once: one by all the threads, or one by each
 
-// Calls work(band, the operand's panel, its tokens) for each band of each panel. Unless the panels
-// are `independent`, it takes them in order.
-template <class Index, class Work>
-int each_band(const Compressed<Index>& matrix, Activations operand, int64_t tokens, int threads,
-              bool independent, Work work) {
-  const int width = panel_width(matrix, tokens);
-  const int64_t panels = ceil_div(tokens, width);
-  if ((matrix.entries() + matrix.rows) * (tokens + kLanes) <= kLeastSharedWork) threads = 1;
-  return unless_out_of_memory([&] {
+  template <class Index>
+  Panels(const Compressed<Index>& matrix, int64_t tokens, int most_threads) : tokens(tokens) {
+    const bool in_blocks =
+        goes_in_blocks<kMostVectors>(matrix.entries(), matrix.rows, matrix.columns);
+    const int64_t widest = matrix.columns * sizeof(Line<kMostVectors>);
+    const bool roomy = widest <= (in_blocks ? 2 : 1) * kPanelBytes;
+    const int64_t fewest = ceil_div(tokens, (roomy ? kMostVectors : kFewestVectors) * kLanes);
+    width = ceil_div(ceil_div(tokens, fewest), kLanes) * kLanes;
+    const bool small = (matrix.entries() + matrix.rows) * (tokens + kLanes) <= kLeastSharedWork;
+    threads = small ? 1 : most_threads;
+    // A panel of its own never has to come from another core's cache.
     with_vectors_for<kMostVectors>(width, [&](auto vectors) {
+      const bool fits = matrix.columns * sizeof(Line<decltype(vectors)::value>) <= kPanelBytes;
+      abreast = fits && count() % threads == 0 ? threads : 1;
+    });
+  }
+
+  int64_t count() const { return ceil_div(tokens, width); }
+
+  Activations part_of(Activations whole, int64_t panel) const {
+    whole.tokens = {panel * width, extent(panel * width, width, tokens)};
+    if (whole.totals) whole.totals += panel * whole.features;
+    return whole;
+  }
+};
+
+// Calls work(vectors, band of rows, the operand's panel, its number) for each band of each panel.
+// Before it takes more panels, every thread calls between(), perhaps while others still work.
+template <class Index, class Work, class Between>
+int each_band(const Compressed<Index>& matrix, Activations operand, const Panels& panels, Work work,
+              Between between) {
+  return unless_out_of_memory([&] {
+    with_vectors_for<kMostVectors>(panels.width, [&](auto vectors) {
       using Own = Line<decltype(vectors)::value>;
-      const int64_t bytes = matrix.columns * sizeof(Own);
-      // A panel of its own never has to come from another core's cache.
-      const bool apart = independent && bytes <= kPanelBytes && panels % threads == 0;
-      const std::unique_ptr<Own[]> room(new Own[matrix.columns * (apart ? threads : 1)]);
-      ask_for_large_pages(room.get(), bytes);
-      const auto read = [&](const Activations& from, int64_t column, Own* panel) {
-        from.read({column, extent(column, kBand, matrix.columns)}, panel + column);
+      const std::unique_ptr<Own[]> room(new Own[matrix.columns * panels.abreast]);
+      ask_for_large_pages(room.get(), matrix.columns * sizeof(Own));
+      const auto read = [&](int64_t number, int64_t column, Own* panel) {
+        const Span part{column, extent(column, kBand, matrix.columns)};
+        panels.part_of(operand, number).read(part, panel + column);
       };
-      const auto band = [&](const Activations& from, int64_t row, const Own* panel) {
-        work(vectors, Span{row, extent(row, kBand, matrix.rows)}, panel, from.tokens);
+      const auto band = [&](int64_t number, int64_t row, const Own* panel) {
+        work(vectors, Span{row, extent(row, kBand, matrix.rows)}, panel, number);
       };
-      if (apart) {
-#pragma omp parallel for schedule(static) num_threads(threads) firstprivate(operand)
-        for (int part = 0; part < threads; part++) {
-          Own* const panel = &room[part * matrix.columns];
-          for (int64_t i = panels / threads * part; i < panels / threads * (part + 1); i++) {
-            operand.tokens = {i * width, extent(i * width, width, tokens)};
-            for (int64_t at = 0; at < matrix.columns; at += kBand) read(operand, at, panel);
-            for (int64_t at = 0; at < matrix.rows; at += kBand) band(operand, at, panel);
+#pragma omp parallel num_threads(panels.threads)
+      for (int64_t first = 0; first < panels.count(); first += panels.abreast) {
+        if (first) between();
+        if (panels.abreast > 1) {
+#pragma omp for schedule(static) nowait
+          for (int i = 0; i < panels.abreast; i++) {
+            Own* const panel = &room[i * matrix.columns];
+            for (int64_t at = 0; at < matrix.columns; at += kBand) read(first + i, at, panel);
+            for (int64_t at = 0; at < matrix.rows; at += kBand) band(first + i, at, panel);
           }
+          continue;
         }
-        return;
-      }
-#pragma omp parallel num_threads(threads) firstprivate(operand)
-      for (int64_t first = 0; first < tokens; first += width) {
-        operand.tokens = {first, extent(first, width, tokens)};
 #pragma omp for schedule(static)
-        for (int64_t at = 0; at < matrix.columns; at += kBand) read(operand, at, room.get());
+        for (int64_t at = 0; at < matrix.columns; at += kBand) read(first, at, room.get());
 #pragma omp for schedule(static)
-        for (int64_t at = 0; at < matrix.rows; at += kBand) band(operand, at, room.get());
+        for (int64_t at = 0; at < matrix.rows; at += kBand) band(first, at, room.get());
       }
     });
     return 0;

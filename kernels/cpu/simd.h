@@ -93,6 +93,17 @@ WB_INLINE Floats load_halves(const float* low, const float* high) {
 #endif
 }
 
+// to[i] = v[i], or += if `adds`, for the first `count` lanes. Touches nothing past them.
+WB_INLINE void put_first(float* to, Floats v, int count, bool adds) {
+#if defined(__AVX512F__)
+  const __mmask16 lanes = (1u << count) - 1;
+  _mm512_mask_storeu_ps(to, lanes, adds ? _mm512_maskz_loadu_ps(lanes, to) + v : v);
+#else
+  if (count == kLanes) return store(to, adds ? load(to) + v : v);
+  for (int i = 0; i < count; i++) to[i] = adds ? to[i] + v[i] : v[i];
+#endif
+}
+
 WB_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // Ice Lake was measured to sustain only 1.1 loads of 512 bits a cycle, broadcasts included.

@@ -380,10 +380,11 @@ void check_compressed(Size s, int every) {
   const void* indices = narrow ? static_cast<const void*>(halves.data()) : wide.data();
   const Floats x = integers(s.tokens * s.columns), dy = integers(s.tokens * s.rows);
   const Floats bias = integers(s.rows);
-  Floats y(dy.size()), dx(x.size()), gradient(values.size());
+  Floats y(dy.size()), dx(x.size()), gradient(values.size() + 3), dbias(s.rows);  // 3 are spare
   for (int t = 0; t < s.tokens; t++) {
     for (int r = 0; r < s.rows; r++) {
       y[t * s.rows + r] = bias[r];
+      dbias[r] += dy[t * s.rows + r];
       for (int at = offsets[r]; at < offsets[r + 1]; at++) {
         y[t * s.rows + r] += values[at] * x[t * s.columns + wide[at]];
         dx[t * s.columns + wide[at]] += values[at] * dy[t * s.rows + r];
@@ -408,18 +409,17 @@ void check_compressed(Size s, int every) {
   wb_compressed_transpose(s.rows, s.columns, offsets.data(), indices, starts.data(), rows.data(),
                           places.data());
   for (const int wanted : {1, 2, 3}) {
-    Floats own_dx(dx.size()), own_gradient(gradient.size());
+    const bool of_input = wanted & 1, of_values = wanted & 2;
+    Floats own_dx(dx.size(), 9), own_gradient(gradient.size(), 9), own_dbias(s.rows, 9);
     wb_compressed_gradients(dy.data(), x.data(), WB_FP32, s.tokens, s.rows, s.columns,
-                            starts.data(), rows.data(), places.data(), values.data(),
-                            wanted & 1 ? own_dx.data() : nullptr,
-                            wanted & 2 ? own_gradient.data() : nullptr, kThreads);
-    require(!(wanted & 1) || own_dx == dx, "compressed input gradient", s);
-    require(!(wanted & 2) || own_gradient == gradient, "compressed gradient", s);
+                            of_input ? starts.data() : offsets.data(),
+                            of_input ? rows.data() : indices, places.data(), values.data(),
+                            gradient.size(), of_input ? own_dx.data() : nullptr,
+                            of_values ? own_gradient.data() : nullptr, own_dbias.data(), kThreads);
+    require(!of_input || own_dx == dx, "compressed input gradient", s);
+    require(!of_values || own_gradient == gradient, "compressed gradient", s);
+    require(own_dbias == dbias, "compressed bias gradient", s);
   }
-  Floats in_order(gradient.size());
-  wb_compressed_gradients(x.data(), dy.data(), WB_FP32, s.tokens, s.columns, s.rows, offsets.data(),
-                          indices, nullptr, values.data(), nullptr, in_order.data(), kThreads);
-  require(in_order == gradient, "compressed gradient with no transpose", s);
 }
 
 }  // namespace
@@ -448,6 +448,7 @@ int main() {
   }
   for (const int every : {1, 2, 10}) check_bf16_convolution(every);
   for (const Size s : {Size{2, 2, 66000}, {2, 66000, 2}, {140, 70, 70}}) check_compressed(s, 9);
+  check_compressed({500, 70, 70}, 2);  // each thread takes several panels of its own
   for (const int columns : {4, 36, 512, 1100, 66000}) check_compressed({1, 3, columns}, 0);
   check_positions(200'000);
   check_rounding(WB_FP16);

@@ -69,12 +69,27 @@ def test_no_result_depends_on_the_threads(sizes, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     layer, results = CompressedLinear(*sizes, sparsity=0.9), []
     x, dy = (torch.randn(500, size) for size in sizes)
-    for threads in (1, 2, 3):
+    for threads in (1, 2, 3, 4):
         torch.set_num_threads(threads)
-        y, dx, _, dvalues = passes(layer, x, dy)
-        results.append([y, dx, dvalues])
+        both = passes(layer, x, dy)
+        results.append([*both, *torch.autograd.grad(layer(x), [*layer.parameters()], dy)])
         assert_computes_as_dense(with_small_integers(copy.deepcopy(layer)), (500,), rtol=0, atol=0)
-    torch.testing.assert_close(results[1:], results[:2], rtol=0, atol=0)
+    torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("frozen", ["x", "weight", "bias", "x weight", "x bias", "weight bias"])
+@pytest.mark.parametrize("sparsity", [0.9, 0.999])  # which leaves most rows empty
+def test_each_gradient_is_the_same_whichever_others_are_asked_for(frozen, sparsity):
+    layer = with_small_integers(CompressedLinear(131, 70, sparsity=sparsity))
+    x, dy = (torch.randint(-2, 3, (250, size)).float() for size in (131, 70))
+    dense = layer.to_dense().weight.detach()
+    expected = {"x": dy @ dense, "weight": (dy.T @ x)[dense != 0], "bias": dy.sum(0)}
+    leaves = {"x": x, **dict(layer.named_parameters())}
+    for name, leaf in leaves.items():
+        leaf.requires_grad_(name not in frozen)
+    layer(x).backward(dy)
+    for name, leaf in leaves.items():
+        assert leaf.grad is None if name in frozen else torch.equal(leaf.grad, expected[name])
 
 
 @torch.no_grad()

@@ -62,20 +62,27 @@ class CompressedKernels:
         indices: Tensor,
         places: Tensor | None,
         values: Tensor,
+        columns: int,
         of_input: bool,
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """From the transpose. That of the values is in fp32, and is made only if x is given.
+        of_bias: bool,
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """Those of x, of the values if x is given, and of the bias. The last two are in fp32.
 
-        With no `places` the entries are in the values' order, and x's gradient cannot be made.
+        For x's gradient, the offsets, indices and places are the transpose's. Without it, the first
+        two are the matrix's own.
         """
         dy, x, values = dy.contiguous(), None if x is None else x.contiguous(), _wide(values)
-        columns = len(offsets) - 1
-        dx = dy.new_empty(len(dy), columns) if of_input else None
-        dvalues = None if x is None else torch.zeros_like(values)
-        operands = dy.data_ptr(), _address(x), self._types[dy.dtype], *dy.shape, columns
-        rest = map(_address, (offsets, indices, places, values, dx, dvalues))
-        _check(self._library.wb_compressed_gradients(*operands, *rest, torch.get_num_threads()))
-        return dx, dvalues
+        tokens, rows = dy.shape
+        made = (
+            dy.new_empty(tokens, columns) if of_input else None,
+            None if x is None else torch.empty_like(values),
+            values.new_empty(rows) if of_bias else None,
+        )
+        operands = dy.data_ptr(), _address(x), self._types[dy.dtype], tokens, rows, columns
+        matrix = *map(_address, (offsets, indices, places, values)), values.numel()
+        into = *map(_address, made), torch.get_num_threads()
+        _check(self._library.wb_compressed_gradients(*operands, *matrix, *into))
+        return made
 
     def places_above(
         self, scores: Tensor, least: float, without: Tensor, by_magnitude: bool

@@ -10,6 +10,7 @@ from workbench._errors import InputError
 from workbench._internals.torch import is_transformed
 from workbench.backends.layer_kernels import bias_gradient
 from workbench.nn.compressed import products
+from workbench.nn.compressed.products import Gradients
 from workbench.nn.compressed.structure import Structure, checked, index_bytes
 from workbench.nn.modes import computed_in, is_exported, is_traced
 
@@ -84,23 +85,35 @@ def _exported(x: Tensor, values: Tensor, bias: Tensor | None, where: Structure) 
 
 
 def _gradients(
-    dy: Tensor, x: Tensor | None, values: Tensor, where: Structure, backend: str, of_input: bool
-) -> tuple[Tensor | None, Tensor | None]:
+    dy: Tensor,
+    x: Tensor | None,
+    values: Tensor,
+    where: Structure,
+    backend: str,
+    of_input: bool,
+    of_bias: bool = False,
+) -> Gradients:
     if x is None and not of_input:
-        return None, None
-    dx: Tensor | None
-    if torch.is_grad_enabled():  # they are themselves to be differentiated
-        rows, columns = where.entry_rows().long(), where.entry_columns().long()
-        dx, dvalues = products.by_gathering(dy, values, None, columns, rows, where.columns), None
-        if x is not None:
-            dvalues = (dy[:, rows] * x[:, columns]).sum(0).to(values.dtype)
-            dvalues = torch.nn.functional.pad(dvalues, (0, len(values) - len(rows)))
+        own = Gradients()
+    elif torch.is_grad_enabled():
+        own = _differentiable_gradients(dy, x, values, where)
     else:
-        dx, dvalues = products.gradients(dy, x, values, where, backend, of_input)
-    if x is not None and dvalues is not None:
+        own = products.gradients(dy, x, values, where, backend, of_input, of_bias)
+    if x is not None and own.dvalues is not None:
         for listener in listeners:
-            listener.hear(where, dy, x, dvalues)
-    return dx, dvalues
+            listener.hear(where, dy, x, own.dvalues)
+    return own._replace(dbias=bias_gradient(dy)) if of_bias and own.dbias is None else own
+
+
+def _differentiable_gradients(
+    dy: Tensor, x: Tensor | None, values: Tensor, where: Structure
+) -> Gradients:
+    rows, columns = where.entry_rows().long(), where.entry_columns().long()
+    dx = products.by_gathering(dy, values, None, columns, rows, where.columns)
+    if x is None:
+        return Gradients(dx)
+    dvalues = (dy[:, rows] * x[:, columns]).sum(0).to(values.dtype)
+    return Gradients(dx, torch.nn.functional.pad(dvalues, (0, len(values) - len(rows))))
 
 
 class _Product(torch.autograd.Function):
@@ -112,13 +125,9 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, values), dy, (of_input, _, of_bias) = (
-            ctx.saved_tensors,
-            grads[0],
-            ctx.needs_input_grad[:3],
-        )
-        both = _gradients(dy, x, values, ctx.where, ctx.backend, of_input)
-        return *both, bias_gradient(dy) if of_bias else None, None, None
+        (x, values), (of_input, _, of_bias) = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        own = _gradients(grads[0], x, values, ctx.where, ctx.backend, of_input, of_bias)
+        return *own, None, None
 
 
 @torch.library.custom_op("workbench::compressed_product", mutates_args=())
@@ -155,7 +164,7 @@ def _traced_gradients(
     if not x.numel():
         return tuple(own.zero_() for own in _blanks(x, values, wanted))  # type: ignore[return-value]
     with torch.no_grad():
-        dx, dvalues = _gradients(dy, x if wanted[1] else None, values, where, backend, wanted[0])
+        dx, dvalues, _ = _gradients(dy, x if wanted[1] else None, values, where, backend, wanted[0])
     return x.new_empty(0) if dx is None else dx, values.new_empty(0) if dvalues is None else dvalues
 
 

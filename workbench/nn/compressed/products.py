@@ -4,6 +4,7 @@ x: (tokens, columns) and dy: (tokens, rows), of one dtype, and not empty. Sums a
 """
 
 import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,30 +46,45 @@ def product(
         return (y if bias is None else y + bias).to(x.dtype).contiguous()
 
 
+class Gradients(NamedTuple):
+    dx: Tensor | None = None
+    dvalues: Tensor | None = None
+    dbias: Tensor | None = None
+
+
 def gradients(
-    dy: Tensor, x: Tensor | None, values: Tensor, where: Structure, backend: str, of_input: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """Those of x, and, if x is given, of the values."""
+    dy: Tensor,
+    x: Tensor | None,
+    values: Tensor,
+    where: Structure,
+    backend: str,
+    of_input: bool,
+    of_bias: bool,
+) -> Gradients:
+    """The values' is made if x is given. The bias's is made only where it comes for nothing."""
     kernels = kernels_for(values, backend)
     if kernels:
-        if of_input or x is None:
-            turned, places = _transpose(where, kernels)
-            dx, dvalues = kernels.gradients(dy, x, *turned[:2], places, values, of_input)
-        else:  # with x and dy swapped, the matrix itself is the transpose
-            checked(where)
-            dx, dvalues = kernels.gradients(x, dy, *where[:2], None, values, of_input=False)
-        return dx, None if dvalues is None else dvalues.to(values.dtype)
+        checked(where)
+        listed, places = _transpose(where, kernels) if of_input else (where, None)
+        dx, dvalues, dbias = kernels.gradients(
+            dy, x, *listed[:2], places, values, where.columns, of_input, of_bias
+        )
+        return Gradients(
+            dx,
+            None if dvalues is None else dvalues.to(values.dtype),
+            None if dbias is None else dbias.to(dy.dtype),
+        )
     turned, places = _transpose(where, kernels)
     dx = product(dy, values[places], None, turned, backend) if of_input else None
     if x is None:
-        return dx, None
+        return Gradients(dx)
     with without_autocast(x.device):
         wide, dvalues = torch.promote_types(values.dtype, torch.float32), torch.zeros_like(values)
         sampled = torch.sparse.sampled_addmm(
             _matrix(where, dvalues.to(wide)), dy.to(wide).T, x.to(wide)
         )
         dvalues[: where.kept] = sampled.values()
-    return dx, dvalues
+    return Gradients(dx, dvalues)
 
 
 def by_gathering(
