@@ -7,14 +7,15 @@ namespace {
 template <int V, class Index>
 void multiply_band(const Compressed<Index>& matrix, const float* values, const float* bias,
                    Span band, const Line<V>* panel, const Activations& y) {
-  Line<V> lines[kBand];
+  Line<V> lines[kTallBand];
   for (int row = 0; row < band.size; row++) {
     std::fill_n(lines[row].vectors, V, splat(bias ? bias[band.first + row] : 0));
   }
   const Index* const indices = matrix.indices;
-  const Lookahead<V, Index> ahead(matrix, panel);
-  Upcoming output = y.upcoming(band.first);
-  sweep_band<V>(matrix, band, [&](int row, int64_t at, int64_t end, int64_t limit) {
+  const int64_t block = block_columns<V>(matrix, band);
+  const Lookahead<V, Index> ahead(matrix, panel, Lookahead<V, Index>::pays(matrix, block));
+  Upcoming output = y.upcoming(band.first, band.size);
+  sweep_band(matrix, band, block, [&](int row, int64_t at, int64_t end, int64_t limit) {
     output.prefetch(kCacheLines<V>);
     Floats sums[V];
     WB_UNROLL

@@ -1,7 +1,7 @@
 // The gradients of a compressed product, in one pass over the transpose and one load of dy.
 #include <vector>
 
-#include "compressed_panel.h"
+#include "compressed_places.h"
 
 namespace wb::compressed {
 namespace {
@@ -71,7 +71,7 @@ __attribute__((noinline)) int64_t go_back_run(const Compressed<Index>& transpose
                                               Floats* dots) {
   const Index* const indices = transpose.indices;
   const float* const values = job.values;
-  const Lookahead<V, Index> ahead(transpose, slopes);
+  const Lookahead<V, Index> ahead(transpose, slopes, Far);
   Floats sums[V], x[V];
   WB_UNROLL
   for (int v = 0; v < V; v++) {
@@ -112,34 +112,22 @@ __attribute__((noinline)) int64_t go_back_run(const Compressed<Index>& transpose
 template <int V, bool OfInput, bool OfValues, class Index>
 void go_back_band(const Compressed<Index>& transpose, const Backward& job, Span band,
                   const Line<V>* slopes) {
-  Line<V> inputs[kBand], lines[kBand];
+  Line<V> inputs[kTallBand], lines[kTallBand];
   if (OfValues) job.x.read(band, inputs);
   if (OfInput) std::fill_n(lines, band.size, Line<V>{});
   Floats dots[kLanes] = {};  // of as many entries, before their lanes are added up
   Upcoming input, output;
-  if (OfValues) input = job.x.upcoming(band.first + kBand);
-  if (OfInput) output = job.dx.upcoming(band.first);
-  const auto run = is_far<V>(transpose.columns) ? go_back_run<V, OfInput, OfValues, true, Index>
-                                                : go_back_run<V, OfInput, OfValues, false, Index>;
-  sweep_band<V>(transpose, band, [&](int row, int64_t at, int64_t end, int64_t limit) {
+  if (OfValues) input = job.x.upcoming(band.first + band.size, band.size);
+  if (OfInput) output = job.dx.upcoming(band.first, band.size);
+  const int64_t block = block_columns<V>(transpose, band);
+  const auto run = Lookahead<V, Index>::pays(transpose, block)
+                       ? go_back_run<V, OfInput, OfValues, true, Index>
+                       : go_back_run<V, OfInput, OfValues, false, Index>;
+  sweep_band(transpose, band, block, [&](int row, int64_t at, int64_t end, int64_t limit) {
     input.prefetch(kCacheLines<V>), output.prefetch(kCacheLines<V>);
     return run(transpose, job, slopes, {at, end, limit}, inputs[row], lines[row], dots);
   });
   if (OfInput) job.dx.write(band, lines);
-}
-
-// Calls visit(entry of the transpose, its number among `numbers`). In the products' own loop, these
-// scattered lines would push the panel out of L2: on Zen 4, that costs a quarter more.
-template <class Number, class Visit>
-void each_place(const int32_t* places, int64_t count, Number* numbers, int threads, Visit visit) {
-  constexpr int kAhead = 128;  // entries
-#pragma omp parallel for schedule(static) \
-    num_threads(threads) if (count * kLanes > kLeastSharedWork)
-  for (int64_t at = 0; at < count; at++) {
-    __builtin_prefetch(numbers + places[std::min(at + kAhead, count - 1)],
-                       !std::is_const_v<Number>);
-    visit(at, numbers[places[at]]);
-  }
 }
 
 // With no dx, the values are in the transpose's order already.
@@ -157,7 +145,7 @@ int go_back(const Compressed<Index>& transpose, const int32_t* places, Activatio
   const PanelSums sums(of_input ? values + count : whole.gradient, count,
                        of_values ? panels.abreast : 1);
   if (of_input) {
-    each_place(places, count, whole.values, panels.threads,
+    each_place(transpose, places, whole.values, panels.threads,
                [=](int64_t at, const float& value) { values[at] = value; });
   }
   const auto work = [&](auto vectors, Span band, auto* panel, int64_t number) {
@@ -170,7 +158,7 @@ int go_back(const Compressed<Index>& transpose, const int32_t* places, Activatio
   };
   if (each_band(transpose, dy, panels, work, [&] { sums.collect(); })) return 1;
   if (of_values && of_input) {
-    each_place(places, count, whole.gradient, panels.threads,
+    each_place(transpose, places, whole.gradient, panels.threads,
                [&](int64_t at, float& to) { to = sums.total(at); });
   } else if (of_values && panels.abreast > 1) {
 #pragma omp parallel num_threads(panels.threads)

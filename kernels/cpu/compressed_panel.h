@@ -14,12 +14,14 @@
 
 namespace wb::compressed {
 
-constexpr int kBand = 64;  // rows
+constexpr int kBand = 64, kTallBand = 256;  // rows
 constexpr int kMostVectors = 8, kFewestVectors = 4;
 constexpr int64_t kPanelBytes = 3 << 18;  // to stay in L2, if kFewestVectors allow it
-// A matrix this dense goes through a panel in blocks that stay in L1. Measured on Zen 4 and 5.
-constexpr int kBlockBytes = 32 << 10, kLeastRun = 12;
-// The lines of a larger panel are asked for this many entries before their turn.
+// A band goes through a panel in the smallest blocks that give its rows runs of kLeastRun entries.
+// Those for L1 were measured on Zen 4 and 5, and those for L2 on Ice Lake.
+constexpr int kLeastRun = 12, kL1Bytes = 32 << 10, kL2Bytes[] = {128 << 10, 256 << 10, 384 << 10};
+constexpr int kWideBytes = 96 << 10;  // with runs in so small a block, wide panels need not stay
+// With no blocks, the lines of a larger panel are asked for this many entries before their turn.
 constexpr int64_t kFarBytes = 2 << 20, kFarAhead = 16;
 constexpr int64_t kLeastSharedWork = 1 << 17;  // entries and outputs, times tokens
 
@@ -32,6 +34,11 @@ template <int V>
 constexpr int kCacheLines = ceil_div(sizeof(Line<V>), kLineBytes);
 
 template <int V>
+bool stays_in_l2(int64_t columns) {
+  return columns * int64_t{sizeof(Line<V>)} <= kPanelBytes;
+}
+
+template <int V>
 bool is_far(int64_t columns) {
   return columns * int64_t{sizeof(Line<V>)} > kFarBytes;
 }
@@ -39,10 +46,12 @@ bool is_far(int64_t columns) {
 template <int V, class Index>
 class Lookahead {
  public:
-  Lookahead(const Compressed<Index>& matrix, const Line<V>* panel)
-      : indices_(matrix.indices),
-        panel_(panel),
-        end_(is_far<V>(matrix.columns) ? matrix.entries() - kFarAhead : 0) {}
+  static bool pays(const Compressed<Index>& matrix, int64_t block) {
+    return block == matrix.columns && is_far<V>(block);
+  }
+
+  Lookahead(const Compressed<Index>& matrix, const Line<V>* panel, bool wanted)
+      : indices_(matrix.indices), panel_(panel), end_(wanted ? matrix.entries() - kFarAhead : 0) {}
 
   WB_INLINE void from(int64_t at) const {
     if (at >= end_) return;
@@ -85,12 +94,12 @@ struct Activations {
 
   // What reading or writing this band will touch. Fetched kCacheLines at a time beside the rows'
   // products, it waits for L3 while they wait for L2.
-  Upcoming upcoming(int64_t first) const {
+  Upcoming upcoming(int64_t first, int size) const {
     Upcoming own;
     with_type(type, [&](auto number) {
       const auto* corner = static_cast<decltype(number)*>(values) + tokens.first * features;
       own = {corner + std::min(first, features), features, first < features ? tokens.size : 0,
-             extent(first, kBand, features)};
+             extent(first, size, features)};
     });
     return own;
   }
@@ -105,24 +114,36 @@ struct Activations {
   }
 };
 
-// Few vectors wait for their own sums, and not for L2, so blocks help them only in a far panel.
-template <int V>
-bool goes_in_blocks(int64_t entries, int64_t rows, int64_t columns) {
-  constexpr int64_t kBytes = sizeof(Line<V>);
-  return (V > kFewestVectors || is_far<V>(columns)) &&
-         entries * (kBlockBytes / kBytes) >= kLeastRun * columns * rows;
+template <int V, class Index>
+bool has_runs(const Compressed<Index>& matrix, Span rows, int bytes) {
+  const int64_t entries = matrix.offsets[rows.first + rows.size] - matrix.offsets[rows.first];
+  return entries * (bytes / int{sizeof(Line<V>)}) / kLeastRun >= matrix.columns * rows.size;
+}
+
+// The bytes of a block for these rows, or 0 if they go through the whole panel at once.
+template <int V, class Index>
+int block_bytes(const Compressed<Index>& matrix, Span rows) {
+  // Few vectors wait for their own sums, and not for L2, so L1 helps them only in a far panel.
+  const bool l1_helps = V > kFewestVectors || is_far<V>(matrix.columns);
+  if (l1_helps && has_runs<V>(matrix, rows, kL1Bytes)) return kL1Bytes;
+  for (const int bytes : kL2Bytes) {
+    if (!stays_in_l2<V>(matrix.columns) && has_runs<V>(matrix, rows, bytes)) return bytes;
+  }
+  return 0;
+}
+
+template <int V, class Index>
+int64_t block_columns(const Compressed<Index>& matrix, Span band) {
+  const int bytes = block_bytes<V>(matrix, band);
+  return bytes ? bytes / sizeof(Line<V>) : matrix.columns;
 }
 
 // Calls run(row of the band, first entry, end, limit), which takes the entries whose index is below
 // the limit, and returns where it stopped.
-template <int V, class Index, class Run>
-WB_INLINE void sweep_band(const Compressed<Index>& matrix, Span band, Run run) {
-  constexpr int kBlock = kBlockBytes / sizeof(Line<V>);
+template <class Index, class Run>
+WB_INLINE void sweep_band(const Compressed<Index>& matrix, Span band, int64_t block, Run run) {
   const int32_t* const offsets = matrix.offsets + band.first;
-  const int64_t entries = offsets[band.size] - offsets[0];
-  const int64_t block =
-      goes_in_blocks<V>(entries, band.size, matrix.columns) ? kBlock : matrix.columns;
-  int32_t next[kBand];
+  int32_t next[kTallBand];
   std::copy_n(offsets, band.size, next);
   for (int64_t limit = block; limit < matrix.columns + block; limit += block) {
     for (int row = 0; row < band.size; row++) {
@@ -131,27 +152,34 @@ WB_INLINE void sweep_band(const Compressed<Index>& matrix, Span band, Run run) {
   }
 }
 
+// At most kTallBand rows, such that every thread gets as many bands.
+inline int tall_band(int64_t rows, int threads) {
+  const int64_t bands = ceil_div(rows, int64_t{kTallBand} * threads) * threads;
+  return ceil_div(rows, bands * kLanes) * kLanes;
+}
+
 // How the tokens are cut into panels, and the panels shared among threads.
 struct Panels {
   int64_t tokens;
   int width;  // no result may depend on the threads, so neither does this
   int threads;
-  int abreast;  // how many are worked on at once: one by all the threads, or one by each
+  int band = kBand;  // its rows; a taller one makes more use of each block
+  int abreast;       // how many are worked on at once: one by all the threads, or one by each
 
   template <class Index>
   Panels(const Compressed<Index>& matrix, int64_t tokens, int most_threads) : tokens(tokens) {
-    const bool in_blocks =
-        goes_in_blocks<kMostVectors>(matrix.entries(), matrix.rows, matrix.columns);
-    const int64_t widest = matrix.columns * sizeof(Line<kMostVectors>);
-    const bool roomy = widest <= (in_blocks ? 2 : 1) * kPanelBytes;
+    const Span all{0, static_cast<int>(matrix.rows)};
+    const bool roomy = stays_in_l2<kMostVectors>(matrix.columns) ||
+                       has_runs<kMostVectors>(matrix, all, kWideBytes);
     const int64_t fewest = ceil_div(tokens, (roomy ? kMostVectors : kFewestVectors) * kLanes);
     width = ceil_div(ceil_div(tokens, fewest), kLanes) * kLanes;
     const bool small = (matrix.entries() + matrix.rows) * (tokens + kLanes) <= kLeastSharedWork;
     threads = small ? 1 : most_threads;
-    // A panel of its own never has to come from another core's cache.
     with_vectors_for<kMostVectors>(width, [&](auto vectors) {
-      const bool fits = matrix.columns * sizeof(Line<decltype(vectors)::value>) <= kPanelBytes;
-      abreast = fits && count() % threads == 0 ? threads : 1;
+      constexpr int V = decltype(vectors)::value;
+      // A panel of its own never has to come from another core's cache.
+      abreast = stays_in_l2<V>(matrix.columns) && count() % threads == 0 ? threads : 1;
+      if (block_bytes<V>(matrix, all) > kL1Bytes) band = tall_band(matrix.rows, threads);
     });
   }
 
@@ -179,7 +207,7 @@ int each_band(const Compressed<Index>& matrix, Activations operand, const Panels
         panels.part_of(operand, number).read(part, panel + column);
       };
       const auto band = [&](int64_t number, int64_t row, const Own* panel) {
-        work(vectors, Span{row, extent(row, kBand, matrix.rows)}, panel, number);
+        work(vectors, Span{row, extent(row, panels.band, matrix.rows)}, panel, number);
       };
 #pragma omp parallel num_threads(panels.threads)
       for (int64_t first = 0; first < panels.count(); first += panels.abreast) {
@@ -189,14 +217,14 @@ int each_band(const Compressed<Index>& matrix, Activations operand, const Panels
           for (int i = 0; i < panels.abreast; i++) {
             Own* const panel = &room[i * matrix.columns];
             for (int64_t at = 0; at < matrix.columns; at += kBand) read(first + i, at, panel);
-            for (int64_t at = 0; at < matrix.rows; at += kBand) band(first + i, at, panel);
+            for (int64_t at = 0; at < matrix.rows; at += panels.band) band(first + i, at, panel);
           }
           continue;
         }
 #pragma omp for schedule(static)
         for (int64_t at = 0; at < matrix.columns; at += kBand) read(first, at, room.get());
 #pragma omp for schedule(static)
-        for (int64_t at = 0; at < matrix.rows; at += kBand) band(first, at, room.get());
+        for (int64_t at = 0; at < matrix.rows; at += panels.band) band(first, at, room.get());
       }
     });
     return 0;

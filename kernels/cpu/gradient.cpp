@@ -97,8 +97,9 @@ int WeightGradient::tuned(const GradientJob& job, bool paired, int threads,
   GradientJob part = job;
   part.tokens = std::min(job.tokens, kTimedTokens);
   part.rows = std::min(job.rows, std::max<int64_t>(kTimedWeights / job.columns, 256));
-  const Kind kind{paired, size_class(cost.lists * cost.lists), cost.cheaper() == Format::kLists,
-                  size_class(part.tokens), size_class(std::min<int64_t>(job.columns, 512))};
+  const Kind kind{paired ? kTunedSampledPairs : kTunedSampled, size_class(cost.lists * cost.lists),
+                  cost.cheaper() == Format::kLists, size_class(part.tokens),
+                  size_class(std::min<int64_t>(job.columns, 512))};
   const int usual = usual_sampled_tile(cost.cheaper());
   const bool timed = part.tokens * part.rows * part.columns >= kLeastTimed;
   return run(job, fastest_tile(kind, std::size(kSampledTiles), usual, timed,

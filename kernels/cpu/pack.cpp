@@ -75,7 +75,8 @@ int list_block_columns(const Weight& weight, double cost, Packed& packed) {
       multiply_task(packed, {0, int(corner.rows)}, kListTokens, nullptr, blank, blank, scratch);
     });
   };
-  const Kind kind{-1, size_class(cost * cost), size_class(corner.rows), size_class(corner.columns)};
+  const Kind kind{kTunedWidth, size_class(cost * cost), size_class(corner.rows),
+                  size_class(corner.columns)};
   const bool timed = corner.rows * corner.columns * kPanels * kListTokens >= kLeastTimed;
   return kWidths[fastest_tile(kind, std::size(kWidths), usual, timed, run)];
 }

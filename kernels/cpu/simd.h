@@ -100,7 +100,12 @@ WB_INLINE void put_first(float* to, Floats v, int count, bool adds) {
   _mm512_mask_storeu_ps(to, lanes, adds ? _mm512_maskz_loadu_ps(lanes, to) + v : v);
 #else
   if (count == kLanes) return store(to, adds ? load(to) + v : v);
+#if defined(__AVX2__) && !defined(WB_PORTABLE_16_LANES)
+  const auto lanes = (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count);
+  _mm256_maskstore_ps(to, lanes, adds ? _mm256_maskload_ps(to, lanes) + v : v);
+#else
   for (int i = 0; i < count; i++) to[i] = adds ? to[i] + v[i] : v[i];
+#endif
 #endif
 }
 

@@ -10,8 +10,9 @@
 
 namespace wb {
 
-// What kind of work it is: whatever may change the winner, coarsely.
+// What kind of work it is: one of the Tuned, and then whatever may change the winner, coarsely.
 using Kind = std::array<int, 5>;
+enum Tuned { kTunedSampled, kTunedSampledPairs, kTunedWidth, kTunedGather, kTunedScatter };
 
 // Work of fewer weights times tokens than this is over too soon to be worth timing.
 constexpr int64_t kLeastTimed = 1 << 24;

@@ -436,6 +436,7 @@ int main() {
       wb_force_tile(tile);
       check_product(sparse, s, s.columns, 1);
       check_product(sparse, {s.tokens, s.columns, s.rows}, 1, s.columns);
+      if (tile == 1) check_compressed(s, 2);
     }
     for (const int every : {1, 2, 30}) check_compressed(s, every);
     check_transpose(s);
@@ -449,6 +450,9 @@ int main() {
   for (const int every : {1, 2, 10}) check_bf16_convolution(every);
   for (const Size s : {Size{2, 2, 66000}, {2, 66000, 2}, {140, 70, 70}}) check_compressed(s, 9);
   check_compressed({500, 70, 70}, 2);  // each thread takes several panels of its own
+  for (const Size s : {Size{40, 9, 30000}, {40, 30000, 9}, {130, 530, 3300}}) {
+    check_compressed(s, 40);  // in blocks for L2
+  }
   for (const int columns : {4, 36, 512, 1100, 66000}) check_compressed({1, 3, columns}, 0);
   check_positions(200'000);
   check_rounding(WB_FP16);
