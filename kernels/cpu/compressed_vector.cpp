@@ -18,6 +18,7 @@ namespace wb {
 namespace {
 
 constexpr int64_t kLeastSharedEntries = 1 << 14;
+constexpr int kWidestWindow = 4;  // vectors, which is enough for 1:4 and 2:8
 
 WB_INLINE Words load_indices(const uint16_t* indices) { return load_words(indices); }
 WB_INLINE Words load_indices(const uint32_t* indices) { return load<Words>(indices); }
@@ -30,24 +31,39 @@ WB_INLINE Floats scattered(const float* x, const Index* indices,
       x[Index(load<uint64_t>(indices + Lane / kInWord * kInWord) >> Lane % kInWord * kBits)]...};
 }
 
-template <class Index>
+// Whether the columns of a vector of entries lie within so many vectors of x.
+template <int Window, class Index>
 WB_INLINE bool lie_close(const Index* indices) {
-  return indices[kLanes - 1] - indices[0] < 2 * kLanes;
+  return indices[kLanes - 1] - indices[0] < Window * kLanes;
 }
 
-// x has 2 * kLanes floats to spare at its end.
-template <bool MayBeClose, class Index>
+#if defined(__AVX2__) && !defined(WB_PORTABLE_16_LANES)
+template <int Window>
+WB_INLINE Floats from_window(const float* x, Words lanes) {
+#if defined(__AVX512F__)
+  if constexpr (Window == 2) {
+    return _mm512_permutex2var_ps(load(x), (__m512i)lanes, load(x + kLanes));
+#else
+  if constexpr (Window == 1) {
+    return _mm256_permutevar8x32_ps(load(x), (__m256i)lanes);
+#endif
+  } else {
+    constexpr int kHalf = Window / 2 * kLanes, kToSign = __builtin_clz(kHalf);
+    const Floats low = from_window<Window / 2>(x, lanes);
+    const Floats high = from_window<Window / 2>(x + kHalf, lanes);
+    return (Ints)(lanes << kToSign) < 0 ? high : low;
+  }
+}
+#endif
+
+// x has kWidestWindow vectors to spare at its end. With a Window of 0, none is tried.
+template <int Window, class Index>
 WB_INLINE Floats inputs_of(const float* x, const Index* indices) {
 #if defined(__AVX2__) && !defined(WB_PORTABLE_16_LANES)
-  if (const uint32_t first = indices[0]; MayBeClose && lie_close(indices)) {
-    const Words lanes = load_indices(indices) - first;
-    const Floats low = load(x + first), high = load(x + first + kLanes);
-#if defined(__AVX512F__)
-    return _mm512_permutex2var_ps(low, (__m512i)lanes, high);
-#else
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, (__m256i)lanes),
-                            _mm256_permutevar8x32_ps(high, (__m256i)lanes), (Floats)(lanes << 28));
-#endif
+  if constexpr (Window > 0) {
+    if (const uint32_t first = indices[0]; lie_close<Window>(indices)) {
+      return from_window<Window>(x + first, load_indices(indices) - first);
+    }
   }
 #endif
   return scattered(x, indices, std::make_integer_sequence<int, kLanes>{});
@@ -77,20 +93,20 @@ WB_INLINE float total_of(Floats sums) {
 }
 
 // Of at least kLanes entries.
-template <bool MayBeClose, class Index>
+template <int Window, class Index>
 float dot_row(const Index* indices, const float* values, int64_t count, const float* x) {
   constexpr int kAhead = 2048;  // entries
   Floats sums{};
   int64_t at = 0;
   for (; at + kLanes <= count; at += kLanes) {
     __builtin_prefetch(values + at + kAhead), __builtin_prefetch(indices + at + kAhead);
-    sums += load(values + at) * inputs_of<MayBeClose>(x, indices + at);
+    sums += load(values + at) * inputs_of<Window>(x, indices + at);
   }
   if (at < count) {  // the last kLanes, less those that are done
     Ints lanes;
     for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
     const int64_t back = count - kLanes;
-    const Floats terms = load(values + back) * inputs_of<MayBeClose>(x, indices + back);
+    const Floats terms = load(values + back) * inputs_of<Window>(x, indices + back);
     sums += (Floats)((Ints)terms & (lanes >= int32_t(at - back)));
   }
   return total_of(sums);
@@ -159,7 +175,7 @@ int wb_compressed_vector_product(const void* x, int type, int64_t rows, int64_t 
                                  int threads) {
   using namespace wb;
   return unless_out_of_memory([&] {
-    std::vector<float> wide(columns + 2 * kLanes), sums(rows);
+    std::vector<float> wide(columns + kWidestWindow * kLanes), sums(rows);
     with_type(type, [&](auto number) {
       convert(static_cast<const decltype(number)*>(x), columns, wide.data());
     });
@@ -175,10 +191,12 @@ int wb_compressed_vector_product(const void* x, int type, int64_t rows, int64_t 
           const uint32_t* runs = quarters + row * quarters_in_row(columns);
           sums[row] = dot_in_fours(runs, values + first, vectors, fours.data()) +
                       dot_short_row(own + rest, values + first + rest, count - rest, wide.data());
-        } else if (count >= kLanes && lie_close(own)) {  // asking for every vector costs a fifth
-          sums[row] = dot_row<true>(own, values + first, count, wide.data());
+        } else if (count >= kLanes && lie_close<2>(own)) {  // asking for every vector costs a fifth
+          sums[row] = dot_row<2>(own, values + first, count, wide.data());
+        } else if (count >= kLanes && int64_t{count} * kWidestWindow >= columns) {
+          sums[row] = dot_row<kWidestWindow>(own, values + first, count, wide.data());
         } else if (count >= 4 * kLanes) {
-          sums[row] = dot_row<false>(own, values + first, count, wide.data());
+          sums[row] = dot_row<0>(own, values + first, count, wide.data());
         } else {
           sums[row] = dot_short_row(own, values + first, count, wide.data());
         }

@@ -438,7 +438,7 @@ int main() {
       check_product(sparse, {s.tokens, s.columns, s.rows}, 1, s.columns);
       if (tile == 1) check_compressed(s, 2);
     }
-    for (const int every : {1, 2, 30}) check_compressed(s, every);
+    for (const int every : {1, 2, 4, 30}) check_compressed(s, every);
     check_transpose(s);
     check_top(s.rows * s.columns);
     check_positions(s.rows * s.columns);

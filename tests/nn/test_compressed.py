@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import workbench as wb
+from workbench import backends
 from workbench._internals.torch import TorchDispatchMode, tree_leaves
 from workbench.nn import CompressedLinear
 from workbench.nn.compressed import structure
@@ -20,6 +21,10 @@ class Largest(TorchDispatchMode):
     """The most entries that any real tensor had."""
 
     entries = 0
+
+    def __enter__(self):
+        backends.load_cpu()  # whose self-test, once in a process, has tensors of its own
+        return super().__enter__()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
@@ -99,6 +104,15 @@ def test_one_token_follows_a_mask_of_half_the_weights_into_and_out_of_2_4():
         other = with_small_integers(CompressedLinear(1100, 9, pattern=pattern, sparsity=sparsity))
         layer.load_state_dict(other.state_dict())
         assert torch.equal(layer(x), other.to_dense()(x))
+
+
+@pytest.mark.parametrize("pattern", ["1:4", "2:8", "3:8", "4:16", "1:5"])
+@torch.no_grad()
+def test_one_token_where_the_columns_lie_close(pattern):
+    for inputs in (64, 70, 1003):
+        layer = with_small_integers(CompressedLinear(inputs, 40, pattern=pattern))
+        x = torch.randint(-99, 100, (inputs,)).float()
+        assert torch.equal(layer(x), layer.to_dense()(x))
 
 
 @pytest.mark.parametrize("sizes", [(40_000, 7), (70_000, 7), (7, 70_000)])
