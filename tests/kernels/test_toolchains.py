@@ -13,7 +13,7 @@ from workbench.parity_checks.cases import CASES
 
 pytestmark = pytest.mark.toolchains
 
-SANITIZERS = ("-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+SANITIZERS = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 EMULATED = "-DWB_EMULATE_BF16"
 X86 = platform.machine() == "x86_64"
 BUILDS = {
@@ -71,6 +71,7 @@ def test_neon(bf16):
 
 
 def test_sixteen_lanes_on_any_processor():
-    """AVX-512's shapes and shuffles, in the compiler's portable vectors."""
-    flags = "-DWB_PORTABLE_16_LANES", EMULATED, "-O1", "-Wno-psabi"
+    """AVX-512's shapes and shuffles, in the compiler's portable vectors. Even -O1 would take six
+    times as long to compile those."""
+    flags = "-DWB_PORTABLE_16_LANES", EMULATED, "-Og", "-Wno-psabi"
     compile_and_check("generic with bf16", "g++", *flags)
