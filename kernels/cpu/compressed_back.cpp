@@ -16,7 +16,10 @@ class PanelSums {
   }
 
   PanelSums(float* sums, int64_t count, int abreast)
-      : sums_(sums), count_(count), abreast_(abreast), parts_(new float[(abreast - 1) * count]) {}
+      : sums_(sums),
+        count_(count),
+        abreast_(abreast),
+        parts_((abreast - 1) * count * sizeof(float)) {}
 
   float* of(int64_t panel) const { return panel % abreast_ ? part(panel % abreast_) : sums_; }
   bool holds_earlier(int64_t panel) const { return panel && panel % abreast_ == 0; }
@@ -42,12 +45,12 @@ class PanelSums {
   }
 
  private:
-  float* part(int i) const { return parts_.get() + (i - 1) * count_; }
+  float* part(int i) const { return parts_.as<float>() + (i - 1) * count_; }
 
   float* const sums_;
   const int64_t count_;
   const int abreast_;
-  const std::unique_ptr<float[]> parts_;
+  const Room<PanelSums> parts_;
 };
 
 // The values and their gradient lie in the order of the transpose's entries.
@@ -138,10 +141,8 @@ int go_back(const Compressed<Index>& transpose, const int32_t* places, Activatio
   const bool of_input = whole.dx.values, of_values = whole.gradient;
   if (of_values && !PanelSums::has_room(count, panels.abreast)) panels.abreast = 1;
   // Room for the values and for their gradient, as far as they are needed in another order.
-  const int64_t size = of_input ? count * (1 + of_values) : 0;
-  const std::unique_ptr<float[]> room(new float[size]);
-  ask_for_large_pages(room.get(), size * sizeof(float));
-  float* const values = room.get();
+  const Room<Backward> room(of_input ? count * (1 + of_values) * sizeof(float) : 0);
+  float* const values = room.as<float>();
   const PanelSums sums(of_input ? values + count : whole.gradient, count,
                        of_values ? panels.abreast : 1);
   if (of_input) {

@@ -4,7 +4,6 @@
 // shared panel's rows.
 #pragma once
 
-#include <memory>
 #include <numeric>
 
 #include "compressed.h"
@@ -200,8 +199,8 @@ int each_band(const Compressed<Index>& matrix, Activations operand, const Panels
   return unless_out_of_memory([&] {
     with_vectors_for<kMostVectors>(panels.width, [&](auto vectors) {
       using Own = Line<decltype(vectors)::value>;
-      const std::unique_ptr<Own[]> room(new Own[matrix.columns * panels.abreast]);
-      ask_for_large_pages(room.get(), matrix.columns * sizeof(Own));
+      const Room<Panels> room(matrix.columns * panels.abreast * sizeof(Own));
+      Own* const lines = room.as<Own>();
       const auto read = [&](int64_t number, int64_t column, Own* panel) {
         const Span part{column, extent(column, kBand, matrix.columns)};
         panels.part_of(operand, number).read(part, panel + column);
@@ -215,16 +214,16 @@ int each_band(const Compressed<Index>& matrix, Activations operand, const Panels
         if (panels.abreast > 1) {
 #pragma omp for schedule(static) nowait
           for (int i = 0; i < panels.abreast; i++) {
-            Own* const panel = &room[i * matrix.columns];
+            Own* const panel = lines + i * matrix.columns;
             for (int64_t at = 0; at < matrix.columns; at += kBand) read(first + i, at, panel);
             for (int64_t at = 0; at < matrix.rows; at += panels.band) band(first + i, at, panel);
           }
           continue;
         }
 #pragma omp for schedule(static)
-        for (int64_t at = 0; at < matrix.columns; at += kBand) read(first, at, room.get());
+        for (int64_t at = 0; at < matrix.columns; at += kBand) read(first, at, lines);
 #pragma omp for schedule(static)
-        for (int64_t at = 0; at < matrix.rows; at += panels.band) band(first, at, room.get());
+        for (int64_t at = 0; at < matrix.rows; at += panels.band) band(first, at, lines);
       }
     });
     return 0;

@@ -1,7 +1,9 @@
-// Spares large outputs most of their page faults.
+// Spares large outputs, and scratch space, most of their page faults.
 #pragma once
 
 #include <sys/mman.h>
+
+#include <memory>
 
 #include "simd.h"
 
@@ -19,5 +21,39 @@ inline void ask_for_large_pages([[maybe_unused]] void* y, [[maybe_unused]] int64
   madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kPage * kPage, MADV_HUGEPAGE);
 #endif
 }
+
+// Scratch space for one call, which holds anything at first. Once freed, malloc might hand it back
+// to the system. So the calling thread keeps up to kKeptBytes for its next call with this `Use`.
+template <class Use>
+class Room {
+ public:
+  static constexpr int64_t kKeptBytes = 4 << 20;
+
+  explicit Room(int64_t bytes) {
+    static thread_local Memory kept;
+    if (bytes > kKeptBytes) own_ = allocate(bytes);
+    if (!own_ && !kept) kept = allocate(kKeptBytes);
+    first_ = own_ ? own_.get() : kept.get();
+    ask_for_large_pages(first_, bytes);
+  }
+
+  template <class Item>
+  Item* as() const {
+    return static_cast<Item*>(first_);
+  }
+
+ private:
+  struct alignas(kLineBytes) CacheLine {
+    char bytes[kLineBytes];
+  };
+  using Memory = std::unique_ptr<CacheLine[]>;
+
+  static Memory allocate(int64_t bytes) {
+    return Memory(new CacheLine[ceil_div(bytes, kLineBytes)]);
+  }
+
+  Memory own_;
+  void* first_;
+};
 
 }  // namespace wb
