@@ -49,6 +49,9 @@ int wb_compressed_product(const void* x, int type, int64_t tokens, int64_t rows,
     const auto work = [&](auto, Span band, auto* panel, int64_t number) {
       multiply_band(matrix, values, bias, band, panel, panels.part_of({y, type, rows}, number));
     };
-    return each_band(matrix, operand, panels, work, [] {});
+    return unless_out_of_memory([&] {
+      each_band(matrix, operand, panels, work, [] {});
+      return 0;
+    });
   });
 }

@@ -135,8 +135,8 @@ void go_back_band(const Compressed<Index>& transpose, const Backward& job, Span 
 
 // With no dx, the values are in the transpose's order already.
 template <class Index>
-int go_back(const Compressed<Index>& transpose, const int32_t* places, Activations dy,
-            const Backward& whole, Panels panels) {
+void go_back(const Compressed<Index>& transpose, const int32_t* places, Activations dy,
+             const Backward& whole, Panels panels) {
   const int64_t count = transpose.entries();
   const bool of_input = whole.dx.values, of_values = whole.gradient;
   if (of_values && !PanelSums::has_room(count, panels.abreast)) panels.abreast = 1;
@@ -157,7 +157,7 @@ int go_back(const Compressed<Index>& transpose, const int32_t* places, Activatio
     if (!of_values) return go_back_band<V, true, false>(transpose, job, band, panel);
     go_back_band<V, true, true>(transpose, job, band, panel);
   };
-  if (each_band(transpose, dy, panels, work, [&] { sums.collect(); })) return 1;
+  each_band(transpose, dy, panels, work, [&] { sums.collect(); });
   if (of_values && of_input) {
     each_place(transpose, places, whole.gradient, panels.threads,
                [&](int64_t at, float& to) { to = sums.total(at); });
@@ -165,7 +165,6 @@ int go_back(const Compressed<Index>& transpose, const int32_t* places, Activatio
 #pragma omp parallel num_threads(panels.threads)
     sums.collect();
   }
-  return 0;
 }
 
 template <class Index, class Turned>
@@ -215,7 +214,7 @@ int wb_compressed_gradients(const void* dy, const void* x, int type, int64_t tok
       if (bias_gradient) slopes.totals = totals.data();
       if (!dx) std::swap(slopes, inputs);
       const Backward job{values, gradient, inputs, {dx, type, columns}};
-      if (go_back(transpose, places, slopes, job, panels)) return 1;
+      go_back(transpose, places, slopes, job, panels);
       if (gradient) std::fill(gradient + transpose.entries(), gradient + room, 0);
       if (bias_gradient) std::fill_n(bias_gradient, rows, 0);
       for (size_t first = 0; first < totals.size(); first += rows) {

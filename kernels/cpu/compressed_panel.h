@@ -194,39 +194,36 @@ struct Panels {
 // Calls work(vectors, band of rows, the operand's panel, its number) for each band of each panel.
 // Before it takes more panels, every thread calls between(), perhaps while others still work.
 template <class Index, class Work, class Between>
-int each_band(const Compressed<Index>& matrix, Activations operand, const Panels& panels, Work work,
-              Between between) {
-  return unless_out_of_memory([&] {
-    with_vectors_for<kMostVectors>(panels.width, [&](auto vectors) {
-      using Own = Line<decltype(vectors)::value>;
-      const Room<Panels> room(matrix.columns * panels.abreast * sizeof(Own));
-      Own* const lines = room.as<Own>();
-      const auto read = [&](int64_t number, int64_t column, Own* panel) {
-        const Span part{column, extent(column, kBand, matrix.columns)};
-        panels.part_of(operand, number).read(part, panel + column);
-      };
-      const auto band = [&](int64_t number, int64_t row, const Own* panel) {
-        work(vectors, Span{row, extent(row, panels.band, matrix.rows)}, panel, number);
-      };
+void each_band(const Compressed<Index>& matrix, Activations operand, const Panels& panels,
+               Work work, Between between) {
+  with_vectors_for<kMostVectors>(panels.width, [&](auto vectors) {
+    using Own = Line<decltype(vectors)::value>;
+    const Room<Panels> room(matrix.columns * panels.abreast * sizeof(Own));
+    Own* const lines = room.as<Own>();
+    const auto read = [&](int64_t number, int64_t column, Own* panel) {
+      const Span part{column, extent(column, kBand, matrix.columns)};
+      panels.part_of(operand, number).read(part, panel + column);
+    };
+    const auto band = [&](int64_t number, int64_t row, const Own* panel) {
+      work(vectors, Span{row, extent(row, panels.band, matrix.rows)}, panel, number);
+    };
 #pragma omp parallel num_threads(panels.threads)
-      for (int64_t first = 0; first < panels.count(); first += panels.abreast) {
-        if (first) between();
-        if (panels.abreast > 1) {
+    for (int64_t first = 0; first < panels.count(); first += panels.abreast) {
+      if (first) between();
+      if (panels.abreast > 1) {
 #pragma omp for schedule(static) nowait
-          for (int i = 0; i < panels.abreast; i++) {
-            Own* const panel = lines + i * matrix.columns;
-            for (int64_t at = 0; at < matrix.columns; at += kBand) read(first + i, at, panel);
-            for (int64_t at = 0; at < matrix.rows; at += panels.band) band(first + i, at, panel);
-          }
-          continue;
+        for (int i = 0; i < panels.abreast; i++) {
+          Own* const panel = lines + i * matrix.columns;
+          for (int64_t at = 0; at < matrix.columns; at += kBand) read(first + i, at, panel);
+          for (int64_t at = 0; at < matrix.rows; at += panels.band) band(first + i, at, panel);
         }
-#pragma omp for schedule(static)
-        for (int64_t at = 0; at < matrix.columns; at += kBand) read(first, at, lines);
-#pragma omp for schedule(static)
-        for (int64_t at = 0; at < matrix.rows; at += panels.band) band(first, at, lines);
+        continue;
       }
-    });
-    return 0;
+#pragma omp for schedule(static)
+      for (int64_t at = 0; at < matrix.columns; at += kBand) read(first, at, lines);
+#pragma omp for schedule(static)
+      for (int64_t at = 0; at < matrix.rows; at += panels.band) band(first, at, lines);
+    }
   });
 }
 

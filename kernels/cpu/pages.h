@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "simd.h"
+#include "tasks.h"
 
 namespace wb {
 
@@ -30,10 +30,8 @@ class Room {
   static constexpr int64_t kKeptBytes = 4 << 20;
 
   explicit Room(int64_t bytes) {
-    static thread_local Memory kept;
-    if (bytes > kKeptBytes) own_ = allocate(bytes);
-    if (!own_ && !kept) kept = allocate(kKeptBytes);
-    first_ = own_ ? own_.get() : kept.get();
+    if (bytes > kKeptBytes) own_.reset(new CacheLine[ceil_div(bytes, kLineBytes)]);
+    first_ = own_ ? own_.get() : own_scratch<Kept>().lines;
     ask_for_large_pages(first_, bytes);
   }
 
@@ -46,13 +44,12 @@ class Room {
   struct alignas(kLineBytes) CacheLine {
     char bytes[kLineBytes];
   };
-  using Memory = std::unique_ptr<CacheLine[]>;
+  struct Kept {
+    Kept() {}  // so that it is not zeroed, and pages that are never used cost nothing
+    CacheLine lines[kKeptBytes / kLineBytes];
+  };
 
-  static Memory allocate(int64_t bytes) {
-    return Memory(new CacheLine[ceil_div(bytes, kLineBytes)]);
-  }
-
-  Memory own_;
+  std::unique_ptr<CacheLine[]> own_;
   void* first_;
 };
 

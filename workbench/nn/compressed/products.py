@@ -64,8 +64,11 @@ def gradients(
     """The values' is made if x is given. The bias's is made only where it comes for nothing."""
     kernels = kernels_for(values, backend)
     if kernels:
-        checked(where)
-        listed, places = _transpose(where, kernels) if of_input else (where, None)
+        if of_input:
+            listed, places = _transpose(where, kernels)
+        else:
+            checked(where)
+            listed, places = where, None
         dx, dvalues, dbias = kernels.gradients(
             dy, x, *listed[:2], places, values, where.columns, of_input, of_bias
         )
