@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from workbench.native.memory import reuse_freed_memory
+
 
 class CompressedKernels:
     def __init__(self, library: ctypes.CDLL, types: Mapping[torch.dtype, int]) -> None:
@@ -71,6 +73,7 @@ class CompressedKernels:
         For x's gradient, the offsets, indices and places are the transpose's. Without it, the first
         two are the matrix's own.
         """
+        reuse_freed_memory()
         dy, x, values = dy.contiguous(), None if x is None else x.contiguous(), _wide(values)
         tokens, rows = dy.shape
         made = (

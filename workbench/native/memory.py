@@ -1,16 +1,19 @@
 """How much memory a device has, and how much of it this process has taken."""
 
 import contextlib
+import functools
 import os
 import resource
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from workbench._errors import InputError
 
 _LEAST_CHECKED = 2**24  # bytes
+_LARGEST_REUSED = 31 << 20  # bytes; glibc learns nothing from a block of over 32 MiB
 # A container's limit and use, under cgroups 2 and 1.
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (
@@ -55,6 +58,17 @@ def restart_peak() -> None:
     """Only Linux can, and not in every sandbox. Elsewhere the peak stays that of the process."""
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Has glibc keep what one training step frees for the next, which spares it the page faults.
+
+    glibc keeps free memory up to twice the largest block that it has seen freed, and a model of
+    compressed layers may have no large tensor. This block is never touched, and any setting of the
+    user's, such as MALLOC_TRIM_THRESHOLD_, still holds.
+    """
+    np.empty(_LARGEST_REUSED, np.uint8)
 
 
 def _available() -> int:
