@@ -101,6 +101,7 @@ class Momentum(wb.methods.Method):
         layer.set_grad(layer.grad + 0.01 * layer.weight.sign())
 
     def observe(self, layer):
+        layer.grad.add_(1)  # a copy, so the next line must not see this
         layer.state["mean"] = 0.5 * layer.state.get("mean", 0) + layer.grad
 
     def update(self, layer):

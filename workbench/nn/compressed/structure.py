@@ -59,7 +59,9 @@ class Structure(NamedTuple):
         return torch.repeat_interleave(self.offsets.diff(), output_size=self.kept)
 
     def positions(self) -> Tensor:
-        return self.entry_rows().long().mul_(self.columns).add_(self.entry_columns())
+        rows = torch.repeat_interleave(self.offsets.diff().long(), output_size=self.kept)
+        columns = self.stored()[: self.kept].long()
+        return columns.add_(rows, alpha=self.columns)
 
 
 def as_bytes(indices: Tensor, columns: int) -> Tensor:

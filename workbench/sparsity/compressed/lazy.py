@@ -25,7 +25,7 @@ from workbench.sparsity.compressed import matrices, ranking
 from workbench.sparsity.compressed.matrices import Matrix, Scattered, Sliced, Space
 
 _aten = torch.ops.aten
-_BY_ENTRY = (_aten.clone, TO_COPY, _aten.zeros_like, _aten.ones_like, _aten.full_like, _aten.fill)
+_BY_ENTRY = (TO_COPY, _aten.zeros_like, _aten.ones_like, _aten.full_like, _aten.fill)
 _ADDING = (_aten.sum, _aten.count_nonzero)
 _REPEATING = (_aten.max, _aten.min, _aten.amax, _aten.amin, _aten.any, _aten.all)
 _OF_ROWS = (*_ADDING, _aten.mean, _aten.amax, _aten.amin, _aten.any, _aten.all)
@@ -96,7 +96,7 @@ class LazyMatrix(Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if isinstance(first, LazyMatrix) and first.memory.real is None:
-            for way in (_viewed, _reduced):
+            for way in (_shared, _reduced):
                 if (result := way(func, first, args[1:], kwargs)) is not None:
                     return result
         if (result := _put_off(func, args, kwargs)) is not None:
@@ -111,8 +111,10 @@ def matrix_of(tensor: Tensor, space: Space) -> Matrix:
     return tensor.memory.matrix if isinstance(tensor, LazyMatrix) else Sliced.of(space, tensor)
 
 
-def _viewed(func: Any, tensor: LazyMatrix, rest: Any, kwargs: Any) -> Tensor | None:
+def _shared(func: Any, tensor: LazyMatrix, rest: Any, kwargs: Any) -> Tensor | None:
     space, shape = tensor.memory.matrix.space, tuple(tensor.shape)
+    if func is _aten.clone.default:  # a write replaces the matrix, so both may have this one
+        return LazyMatrix(tensor.memory.matrix, shape)
     if func in (_aten.view.default, _aten._unsafe_view.default):
         shape = tuple(torch.empty(shape, device="meta").view(rest[0]).shape)
     elif func.overloadpacket not in (_aten.detach, _aten.alias):

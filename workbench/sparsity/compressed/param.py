@@ -20,7 +20,7 @@ from workbench.sparsity.compressed import matrices, ranking
 from workbench.sparsity.compressed.gradient import FactoredGradient
 from workbench.sparsity.compressed.history import Moves
 from workbench.sparsity.compressed.lazy import LazyMatrix, matrix_of
-from workbench.sparsity.compressed.matrices import Scattered, Space, picked
+from workbench.sparsity.compressed.matrices import Scattered, Space
 from workbench.sparsity.engine import optimizers, saved
 from workbench.sparsity.engine.sparse_param import SparseParam
 from workbench.sparsity.selection.candidates import Candidate
@@ -120,17 +120,18 @@ class CompressedParam(SparseParam):
     def move(self, mask: Tensor, values: Tensor | None) -> None:
         """To another mask. What is new starts from zero, as its optimizer state does."""
         before, after = self.positions, self.positions_in(mask)
-        places, stays = self.space.backend.find(after, before)
+        find = self.space.backend.find
+        places, stays = find(after, before)
+        new, left = masks.positions_of(~stays), masks.positions_of(~find(before, after)[1])
         weight = self.weight[: len(before)].float().abs()
-        left = torch.ones_like(before, dtype=torch.bool)
-        left[picked(places, stays)] = False
-        lost = picked(weight, left)
+        lost = weight.index_select(0, left)
         sums = [(float(own.sum()), float(own.square().sum())) for own in (weight, lost)]
         self.history.kept_when_pruned = {
             name: (total - gone, total)
             for name, total, gone in zip(("kept_magnitude", "kept_energy"), *sums, strict=True)
         }
-        self._moves.note(self.space.shape, before, picked(before, left), picked(after, ~stays))
+        dropped, grown = before.index_select(0, left), after.index_select(0, new)
+        self._moves.note(self.space.shape, before, dropped, grown)
         self.history.note_choice(self.step)
 
         state = optimizers.entrywise_state(self.optimizer(), self.parameter)
@@ -142,8 +143,8 @@ class CompressedParam(SparseParam):
             *state.items(),
         ]:
             if own is not None:
-                start = rate if name == "step_size" else 0  # Rprop's would never leave zero
-                own.copy_(self._padded(own.index_select(0, places).where(stays, start)))
+                start = float(rate) if name == "step_size" else 0  # Rprop's would never leave zero
+                own.copy_(self._padded(own.index_select(0, places).index_fill_(0, new, start)))
         self.module._place(after)
         if values is not None:
             self.weight.copy_(self.unstack(values))
