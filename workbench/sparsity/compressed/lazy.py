@@ -25,7 +25,9 @@ from workbench.sparsity.compressed import matrices, ranking
 from workbench.sparsity.compressed.matrices import Matrix, Scattered, Sliced, Space
 
 _aten = torch.ops.aten
-_BY_ENTRY = (TO_COPY, _aten.zeros_like, _aten.ones_like, _aten.full_like, _aten.fill)
+_FILLING = (_aten.zeros_like, _aten.ones_like, _aten.full_like, _aten.fill, _aten.zero)
+# Entry by entry, though torch does not tag all their overloads as pointwise.
+_BY_ENTRY = (*_FILLING, TO_COPY, _aten.copy, _aten.floor_divide, _aten.masked_fill)
 _ADDING = (_aten.sum, _aten.count_nonzero)
 _REPEATING = (_aten.max, _aten.min, _aten.amax, _aten.amin, _aten.any, _aten.all)
 _OF_ROWS = (*_ADDING, _aten.mean, _aten.amax, _aten.amin, _aten.any, _aten.all)
@@ -95,6 +97,8 @@ class LazyMatrix(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, first = kwargs or {}, args[0]
+        if func is _aten.equal.default:  # tagged as pointwise, though it gives one bool
+            return first.shape == args[1].shape and bool((first == args[1]).all())
         if isinstance(first, LazyMatrix) and first.memory.real is None:
             for way in (_shared, _reduced):
                 if (result := way(func, first, args[1:], kwargs)) is not None:
@@ -142,6 +146,8 @@ def _reduced(func: Any, tensor: LazyMatrix, rest: Any, kwargs: Any) -> Tensor | 
 
 def _put_off(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     name, writes = func.overloadpacket.__name__, schema(func).is_mutable
+    if writes and not isinstance(args[0], LazyMatrix):
+        return None
     if writes:
         plain = getattr(_aten, name[:-1], None) if name.endswith("_") else None
         func = getattr(plain, overload_name(func), None)

@@ -163,7 +163,8 @@ def reduced(matrix: Matrix, reduce: Callable[[Tensor], Tensor], adds: bool) -> T
 def row_sums(matrix: Scattered, **options: Any) -> Tensor:
     (rows, columns), fill = matrix.space.shape, matrix.fill.sum(**options)
     own = matrix.positions // columns
-    rest = fill * (columns - torch.bincount(own, minlength=rows))
+    others = columns - torch.bincount(own, minlength=rows)
+    rest = torch.where(others > 0, fill * others, 0)  # the fill may be infinite
     return rest.index_add_(0, own, matrix.values.to(rest.dtype))
 
 
