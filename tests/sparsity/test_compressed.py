@@ -88,6 +88,21 @@ def test_it_agrees_when_compiled_and_under_sgd():
     )
 
 
+@pytest.mark.parametrize("name", ["Rprop", "RMSprop", "Adagrad", "Adamax", "NAdam", "ASGD"])
+def test_it_agrees_under_other_optimizers(name):
+    assert_agree("set", "unstructured", 0.3, getattr(torch.optim, name))
+
+
+def test_layers_that_keep_nothing_are_told_apart():
+    dense = nn.Linear(3, 2), nn.Linear(2, 5)
+    model = nn.Sequential(*(CompressedLinear.from_dense(own, sparsity=0.99) for own in dense))
+    optimizer, sparsifier = started(model, "rigl")
+    for _ in range(3):
+        model(torch.ones(4, 3)).sum().backward()
+        optimizer.step()
+    assert [int(mask.sum()) for mask in sparsifier.masks().values()] == [0, 0]
+
+
 def test_a_method_that_needs_whole_matrices_gets_them_within_the_budget():
     assert_agree("cht", "unstructured", 0.8, budget="1MB")
     with pytest.raises(wb.InputError, match=r"needs all of 0.weight at once.*budget is 100 B"):
@@ -126,6 +141,10 @@ def test_a_score_of_ones_own_meets_ties_and_nan():
 
     for grow in (coarse, few):
         assert_agree(wb.methods.RigL(0.5, drop=coarse, grow=grow), "unstructured", 0.6)
+
+
+def test_infinite_scores_agree_in_ragged_blocks():
+    assert_agree(wb.methods.RigL(0.3, grow=lambda weight: 1 / weight), "block:3x3", 0.5)
 
 
 @pytest.mark.parametrize("first", ["model", "sparsifier"])

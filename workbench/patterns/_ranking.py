@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 
 import numpy as np
 import torch
@@ -92,3 +93,11 @@ def summable(scores: Tensor) -> torch.dtype:
     """The dtype in which to add these scores up."""
     narrow = scores.dtype == torch.float32 or scores.element_size() <= 2
     return torch.float32 if narrow else torch.float64
+
+
+def finite(scores: Tensor, terms: int = 1) -> Tensor:
+    """A copy in which NaN is zero, and no sum of so many terms is infinite."""
+    own = scores.to(summable(scores)).nan_to_num(0)
+    # A power of two, so that equal means stay equal in blocks of any size.
+    most = 2.0 ** (math.frexp(torch.finfo(own.dtype).max)[1] - 1 - terms.bit_length())
+    return own if terms == 1 else own.clamp_(-most, most)

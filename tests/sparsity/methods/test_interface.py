@@ -188,6 +188,16 @@ def test_drop_and_grow_keep_blocks_whole():
     assert wb.check_mask(mask["weight"], "block:4x4")
 
 
+def test_infinite_scores_grow_no_block_in_place_of_one_that_stays():
+    def update(self, layer):
+        last = torch.zeros(8, 8, dtype=torch.bool)
+        last[4:, 4:] = True
+        return layer.grow(last, torch.full((8, 8), torch.inf), count=32)
+
+    mask = started(method_with(update=update), pattern="block:4x4", sparsity=0.5)[2].masks()
+    assert mask["weight"][::4, ::4].tolist() == [[True, False], [False, True]]
+
+
 def test_the_gradient_and_its_hessian_product_are_autograds():
     model, batch, found = nn.Conv1d(4, 4, 2, bias=False), torch.randn(3, 4, 5), []
     stock = copy.deepcopy(model)

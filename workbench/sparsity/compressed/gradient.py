@@ -43,7 +43,8 @@ class FactoredGradient(Gradient):
         (listeners.add if wanted else listeners.discard)(self)
 
     def hear(self, where: Structure, dy: Tensor, x: Tensor, dvalues: Tensor) -> None:
-        if where.indices.data_ptr() == self._layer.module.columns.data_ptr():
+        # A layer that keeps nothing still has offsets.
+        if where.offsets.data_ptr() == self._layer.module.offsets.data_ptr():
             copies = (own.detach().to(summable(dvalues), copy=True) for own in (dy, x, dvalues))
             self._heard.setdefault(backward_pass(), []).append(_Call(*copies))
 

@@ -135,7 +135,6 @@ class CompressedParam(SparseParam):
         self.history.note_choice(self.step)
 
         state = optimizers.entrywise_state(self.optimizer(), self.parameter)
-        rate = optimizers.group_of(self.optimizer(), self.parameter).get("lr", 0)
         for name, own in [
             ("", self.weight),
             ("", self.grad),
@@ -143,7 +142,7 @@ class CompressedParam(SparseParam):
             *state.items(),
         ]:
             if own is not None:
-                start = float(rate) if name == "step_size" else 0  # Rprop's would never leave zero
+                start = optimizers.first_value(self.optimizer(), self.parameter, name)
                 own.copy_(self._padded(own.index_select(0, places).index_fill_(0, new, start)))
         self.module._place(after)
         if values is not None:

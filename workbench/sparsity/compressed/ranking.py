@@ -11,7 +11,7 @@ from workbench._scratch import tidily
 from workbench.nn.compressed import masks
 from workbench.nn.compressed.masks import ascending, merged, positions_of
 from workbench.patterns import NM, Block, FanIn, Pattern
-from workbench.patterns._ranking import kept_count, summable, top
+from workbench.patterns._ranking import finite, kept_count, summable, top
 from workbench.sparsity.compressed import matrices
 from workbench.sparsity.compressed.matrices import Matrix, Scattered, Sliced, Space, picked
 
@@ -134,16 +134,14 @@ def drop(mask: Tensor, scores: Matrix, pattern: Pattern, fraction: float) -> Ten
 
 def grow(mask: Tensor, scores: Matrix, pattern: Pattern, count: int, room: int) -> Tensor:
     """As `LayerView.grow`."""
-
-    def cleaned(values: Tensor) -> Tensor:
-        return values.to(summable(values)).nan_to_num(0)
-
     if not isinstance(pattern, NM | FanIn | Block):
-        return merged([mask, highest(scores, count - len(mask), mask, cleaned)[0]])
+        return merged([mask, highest(scores, count - len(mask), mask, finite)[0]])
     if not isinstance(pattern, NM):
         pattern = pattern.at(1 - count / scores.space.size)
-    operands = scores, Scattered.of(scores.space, mask)
-    ranked = matrices.mapped(lambda own, kept: cleaned(own).masked_fill_(kept, math.inf), operands)
+    ranked = matrices.mapped(
+        lambda own, kept: finite(own, scores.space.size).masked_fill_(kept, math.inf),
+        (scores, Scattered.of(scores.space, mask)),
+    )
     return choose(ranked, pattern, room)
 
 

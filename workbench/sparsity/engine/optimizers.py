@@ -20,8 +20,12 @@ def group_of(optimizer: Optimizer | None, parameter: Tensor) -> dict[str, Any]:
 
 def forget_entries(optimizer: Optimizer | None, parameter: Tensor, entries: Tensor) -> None:
     for name, value in entrywise_state(optimizer, parameter).items():
-        if name != "step_size":  # Rprop's is a rate, and at zero it would never recover
-            value.masked_fill_(entries, 0)
+        value.masked_fill_(entries, first_value(optimizer, parameter, name))
+
+
+def first_value(optimizer: Optimizer | None, parameter: Tensor, name: str) -> float:
+    """Of this state, for a weight that is new. Rprop's step size would never leave zero."""
+    return float(group_of(optimizer, parameter).get("lr", 0)) if name == "step_size" else 0
 
 
 def mask_other_iterates(optimizer: Optimizer | None, parameter: Tensor, mask: Tensor) -> None:

@@ -14,7 +14,7 @@ from workbench.nn import CompressedLinear
 from workbench.patterns import NM, Pattern, Unstructured
 from workbench.patterns._adjustable import Units
 from workbench.patterns._protocol import is_adjustable
-from workbench.patterns._ranking import summable
+from workbench.patterns._ranking import finite
 from workbench.patterns._stack import from_rows
 from workbench.sparsity.calibration import inputs
 from workbench.sparsity.calibration.stand_ins import block_of
@@ -212,14 +212,14 @@ class LayerView:
         pattern, backend, scores = self.pattern, self._param.backend, self._scores(scores)
         if isinstance(self._param, CompressedParam):
             return self._param.grow(mask, scores, count)
-        scores = scores.to(summable(scores)).nan_to_num(0)
         if isinstance(pattern, Unstructured):
             free, room = ~pattern._pool(mask), count - int(torch.count_nonzero(mask))
-            grown = backend.top(pattern._pool(scores), max(0, room), among=free)
+            grown = backend.top(pattern._pool(finite(scores)), max(0, room), among=free)
             return mask | pattern._spread(grown, mask.shape)
         if is_adjustable(pattern):
             pattern = pattern.at(1 - count / mask.numel())
-        return backend.choose(scores.masked_fill_(mask, math.inf), pattern, by_sign=True)
+        ranked = finite(scores, mask.numel()).masked_fill_(mask, math.inf)
+        return backend.choose(ranked, pattern, by_sign=True)
 
     def soft_threshold(self, scale: float = 1.0) -> Tensor:
         """The kept weights, each shrunk by the largest magnitude that its group prunes, times
