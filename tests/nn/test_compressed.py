@@ -154,6 +154,38 @@ def test_compiled_exported_and_differentiated_twice():
     torch.testing.assert_close(torch.func.jacrev(small)(x[0]), small.to_dense().weight)
 
 
+def test_gradients_for_each_sample_and_an_ensemble_under_torch_func():
+    layers = [CompressedLinear(7, 5, sparsity=0.6, pattern="block:2x2") for _ in range(3)]
+    layer, x = layers[0], torch.randn(4, 7)
+    assert layer._where.kept < len(layer.weight)  # so some entries are spare
+    call = functools.partial(torch.func.functional_call, layer)
+    gradient = torch.func.grad(lambda own, buffers, x: call((own, buffers), x).square().sum())
+    tensors = dict(layer.named_parameters()), dict(layer.named_buffers())
+    found = torch.func.vmap(gradient, (None, None, 0))(*tensors, x)["weight"]
+    expected = [torch.autograd.grad(layer(own).square().sum(), layer.weight)[0] for own in x]
+    torch.testing.assert_close(found, torch.stack(expected))
+
+    outputs = torch.stack([own.to_dense()(x) for own in layers])
+    together = torch.func.vmap(call, (0, None))(torch.func.stack_module_state(layers), x)
+    torch.testing.assert_close(together, outputs)
+    torch.testing.assert_close(call(layers[1].state_dict(), x), outputs[1])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "masked"])
+@pytest.mark.parametrize(("pattern", "sparsity"), PATTERNS.items())
+def test_it_follows_a_mask_that_is_copied_through_data(pattern, sparsity, backend):
+    layer, other = (
+        with_small_integers(CompressedLinear(24, 16, sparsity=sparsity, pattern=pattern))
+        for _ in range(2)
+    )
+    layer._backend = backend
+    assert_computes_as_dense(layer, (3,), rtol=0, atol=0)
+    for tensors in (nn.Module.parameters, nn.Module.buffers):
+        for own, new in zip(tensors(layer), tensors(other), strict=True):
+            own.data.copy_(new)
+    assert_computes_as_dense(layer, (3,), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("pattern", ["unstructured", "fan_in", "block:8x8"])
 def test_a_layer_of_ten_billion_places_is_made_and_trained_at_the_size_of_what_it_keeps(pattern):
     with Largest() as largest:

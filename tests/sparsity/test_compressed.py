@@ -202,6 +202,28 @@ def test_a_huge_layer_draws_only_its_highest_scores_and_follows_only_some_rows(
     assert stats["mask/first_overlap"] == pytest.approx(float(both / (60_000 - both)), rel=0.1)
 
 
+def test_layers_put_into_a_stock_encoder_by_hand_serve_too():
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2
+    ).eval()
+    dense = copy.deepcopy(encoder)
+    for ours, theirs in zip(encoder.layers, dense.layers, strict=True):
+        ours.linear1 = CompressedLinear(8, 16, sparsity=0.5)
+        theirs.linear1 = ours.linear1.to_dense()
+    started(encoder, "rigl")
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    expected = dense(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        torch.testing.assert_close(encoder(x, src_key_padding_mask=padding), expected)
+
+
+def test_it_says_so_if_a_parametrization_hides_a_layer():
+    model = twins("unstructured", 0.5)[1]
+    nn.utils.parametrize.register_parametrization(model[2], "weight", nn.Tanh())
+    with pytest.warns(UserWarning, match="2.weight is computed .* will not move"):
+        started(model, "rigl")
+
+
 def mixed():
     return nn.Sequential(CompressedLinear(16, 16, sparsity=0.75), nn.Linear(16, 8))
 

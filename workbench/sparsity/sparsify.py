@@ -21,7 +21,7 @@ from workbench._errors import (
 )
 from workbench._internals.torch import takes_hooks
 from workbench.backends import rules
-from workbench.nn.compressed.linear import compressed_layers
+from workbench.nn.compressed.swap import leave_fused_paths
 from workbench.nn.modules import adapters
 from workbench.patterns import _parse
 from workbench.patterns._protocol import is_adjustable
@@ -142,7 +142,7 @@ def sparsify(
     if not optimizers:
         refusals.check_one_shot(method, schedule)
 
-    stored = [module.pattern for module in compressed_layers(model).values()]
+    stored = admission.stored_patterns(model)
     default = admission.pattern_for(stored, pattern, sparsity, algorithm)
     candidates = select(model, default, layers, exclude, with_compressed=True)
     unsaid = bool(stored) and isinstance(pattern, Unsaid) and sparsity is None
@@ -211,6 +211,7 @@ def sparsify(
             edits.commit()
         for updater in updaters:
             updater.resume()
+    leave_fused_paths(model)
     hooks = permutation.defer(chosen, optimizers) if deferred else []  # ahead of the Sparsifier's
     sparsifier = Sparsifier(schedule, candidates, updaters, [o for o, _ in shares if o is not None])
     sparsifier._handles += hooks

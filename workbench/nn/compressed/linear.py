@@ -157,7 +157,10 @@ class CompressedLinear(nn.Module):
 
     @property
     def _where(self) -> Structure:
-        return Structure(self.offsets, self.columns, self.in_features)
+        columns = self.columns
+        if columns.ndim == 1:  # as in a state_dict, which functional_call puts in their place
+            columns = structure.as_bytes(columns, self.in_features)
+        return Structure(self.offsets, columns, self.in_features)
 
     @property
     def _called(self) -> str:

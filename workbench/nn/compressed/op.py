@@ -11,7 +11,7 @@ from workbench._internals.torch import is_transformed
 from workbench.backends.layer_kernels import bias_gradient
 from workbench.nn.compressed import products
 from workbench.nn.compressed.products import Gradients
-from workbench.nn.compressed.structure import Structure, checked, index_bytes
+from workbench.nn.compressed.structure import Structure, index_bytes
 from workbench.nn.modes import computed_in, is_exported, is_traced
 
 
@@ -32,7 +32,7 @@ def compressed_linear(
     _require_fit(x, values, bias, where, computed_in(values))
     if is_traced(x, values) or x.is_meta:
         if is_exported():
-            return _exported(x, values, bias, where)
+            return _gathered(x, values, bias, where)
         return _product(x, values, bias, *where, backend)
     if is_transformed() or not x.numel():
         return _gathered(x, values, bias, where)
@@ -67,13 +67,7 @@ def _require_fit(
 
 
 def _gathered(x: Tensor, values: Tensor, bias: Tensor | None, where: Structure) -> Tensor:
-    checked(where)
-    rows, columns = where.entry_rows().long(), where.entry_columns()
-    return products.by_gathering(x, values, bias, rows, columns, where.shape[0])
-
-
-def _exported(x: Tensor, values: Tensor, bias: Tensor | None, where: Structure) -> Tensor:
-    """No size here depends on a tensor's values. A spare entry, being zero, joins the last row."""
+    """No size here depends on a tensor's values. A spare entry joins the last row, as a zero."""
     offsets, indices, _ = where
     outputs, room = offsets.shape[0] - 1, values.shape[0]
     starts = offsets[1:-1].long()
@@ -81,6 +75,7 @@ def _exported(x: Tensor, values: Tensor, bias: Tensor | None, where: Structure) 
     columns = indices[:, 0].long()
     for byte in range(1, indices.shape[1]):
         columns = columns + indices[:, byte].long() * 256**byte
+    values = values.where(torch.arange(room, device=values.device) < offsets[-1], 0)
     return products.by_gathering(x, values, bias, marks.cumsum(0)[:room], columns, outputs)
 
 

@@ -13,7 +13,7 @@ from workbench import backends
 from workbench.backends.cpu import CpuBackend
 from workbench.backends.masked import MaskedBackend
 from workbench.native.compressed import CompressedKernels
-from workbench.nn.compressed.structure import Structure, as_bytes, checked, index_bytes
+from workbench.nn.compressed.structure import Structure, as_bytes, checked, index_bytes, rechecked
 from workbench.nn.modes import without_autocast
 
 ON_TORCH = "torch.sparse"
@@ -100,7 +100,7 @@ def by_gathering(
 
 
 def _transpose(where: Structure, kernels: CompressedKernels | None) -> tuple[Structure, Tensor]:
-    derived, (rows, columns) = checked(where), where.shape
+    derived, (rows, columns) = rechecked(where), where.shape
     if derived.transpose is None and kernels:
         *turned, places = kernels.transpose(*where, index_bytes(rows))
         derived.transpose = Structure(turned[0], turned[1], rows), places

@@ -8,6 +8,7 @@ import zlib
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -108,6 +109,7 @@ class Derived:
     checksum: int
     transpose: tuple[Structure, Tensor] | None = None  # with each entry's place among the values
     quarters: Tensor | None = None  # see CompressedKernels
+    fingerprint: list[int | bytes] | None = None
 
 
 _derived = weakref.WeakKeyDictionary[UntypedStorage, dict[int, Derived]]()
@@ -129,6 +131,21 @@ def checked(structure: Structure) -> Derived:
         check(offsets, structure.stored(), columns)
         own = known[indices.data_ptr()] = Derived(stamp, checksum)
     own.stamp = stamp
+    return own
+
+
+def rechecked(structure: Structure) -> Derived:
+    """On a CPU, this also notices a write that raises no version, such as one through `.data`."""
+    own = checked(structure)
+    if not structure.indices.is_cpu:
+        return own
+    now: list[int | bytes] = []  # several times faster to make than the checksum
+    for part in structure.offsets.numpy().view(np.uint8), structure.indices.numpy().ravel():
+        now += int(part[: len(part) // 8 * 8].view(np.uint64).sum()), part[-8:].tobytes()
+    if own.fingerprint not in (None, now):
+        forget(structure)
+        own = checked(structure)
+    own.fingerprint = now
     return own
 
 

@@ -27,12 +27,17 @@ def replace_modules(model: nn.Module, made: Mapping[nn.Module, nn.Module]) -> nn
         for name, child in list(child_table(parent).items()):
             if child in made:
                 setattr(parent, name, made[child].train(child.training))
-    for module in model.modules():  # whose fused paths read the dense weights
+    leave_fused_paths(model)
+    return made.get(model, model)
+
+
+def leave_fused_paths(model: nn.Module) -> None:
+    """Torch's encoder layers have one for inference, which reads their weights as matrices."""
+    for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer) and compressed_layers(module):
             module.activation_relu_or_gelu = 0
         if isinstance(module, nn.TransformerEncoder) and compressed_layers(module):
             module.use_nested_tensor = False
-    return made.get(model, model)
 
 
 def decompress(model: nn.Module) -> nn.Module:

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from workbench._errors import InputError, name_of
+from torch import nn
+
+from workbench._errors import InputError, name_of, warn
 from workbench.nn.compressed import masks
+from workbench.nn.compressed.linear import compressed_layers
 from workbench.patterns import Pattern, _parse, parse_pattern
 from workbench.patterns._protocol import is_adjustable
 from workbench.sparsity.compressed.param import CompressedParam
@@ -25,6 +28,14 @@ class Unsaid(str):
     """The default pattern, which a model with compressed layers does not get."""
 
     __slots__ = ()
+
+
+def stored_patterns(model: nn.Module) -> list[Pattern]:
+    layers = compressed_layers(model)
+    for name, layer in layers.items():
+        if "weight" not in dict(layer.named_parameters(recurse=False)):
+            warn(f"{name} is computed from other tensors, so its compressed mask will not move.")
+    return [layer.pattern for layer in layers.values()]
 
 
 def pattern_for(
