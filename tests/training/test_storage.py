@@ -46,6 +46,18 @@ def test_a_run_resumes_exactly(method, changes):
     assert_same_bits(resume(cut_back(run, 5, "cut")), run)
 
 
+@pytest.mark.parametrize("stored", ["uniform", "global", "auto"])  # the last two by older versions
+def test_a_method_whose_own_allocation_is_global_runs_and_resumes_as_uniform(stored):
+    options = MOVING | {"trainer__checkpoint_every": 5, "trainer__checkpoints_kept": 9}
+    run = train("granet", out="whole", **options)
+    assert "\nallocation: uniform\n" in (text := (run.path / "config.yaml").read_text())
+    cut = cut_back(run, 5, "cut")
+    (cut / "config.yaml").write_text(
+        text.replace("\nallocation: uniform", f"\nallocation: {stored}")
+    )
+    assert_same_bits(wb.train(f"resume={cut}"), run)
+
+
 def test_it_is_the_run_that_dense_storage_gives_from_the_same_start():
     start = train("static", out="start", trainer__steps=0, **SPARSE).path
     options = MOVING | {"init_from": str(start), "trainer__ema": 0.5}

@@ -31,6 +31,8 @@ HEADLINES = (
     "speed/samples_per_s",
     "speed/vs_dense",
 )
+# With sparse storage, older runs stored these though they trained with `uniform`.
+_RAN_AS_UNIFORM = ("auto", "global", "lamp", "owl")
 
 
 class DamagedSummary(InputError):
@@ -158,9 +160,12 @@ class Run:
 def read_config(path: Path) -> dict[str, Any]:
     try:
         require_bounded(content := (path / "config.yaml").read_bytes(), Path("config.yaml"))
-        return dict(yaml.load(content, LOADER))
+        config = dict(yaml.load(content, LOADER))
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} has no readable config.yaml ({error}).") from None
+    if config.get("storage") == "sparse" and config.get("allocation") in _RAN_AS_UNIFORM:
+        config["allocation"] = "uniform"
+    return config
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

@@ -56,8 +56,8 @@ class UserObjects:
 
 def _own_allocation(settings: Settings, method: methods.Method) -> str:
     """It stays `auto` only where the answer depends on which layers the model has."""
-    if (own := method.default_allocation()) == "uniform":
-        return own
+    if settings.storage == "sparse" or (own := method.default_allocation()) == "uniform":
+        return "uniform"
     if isinstance(settings.layers, Mapping):
         return "auto"
     pattern = parse_pattern(build_part("pattern", settings.pattern), settings.sparsity)
