@@ -28,6 +28,12 @@ class Vast(torch.nn.Module):
         return self.head(self.second(self.first(x).relu()).relu())
 
 
+class Own(small.Net):
+    def __init__(self):
+        super().__init__()
+        self.body[0][0] = CompressedLinear(8, 16, sparsity=0.75)
+
+
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
@@ -50,12 +56,19 @@ def test_a_run_resumes_exactly(method, changes):
 def test_a_method_whose_own_allocation_is_global_runs_and_resumes_as_uniform(stored):
     options = MOVING | {"trainer__checkpoint_every": 5, "trainer__checkpoints_kept": 9}
     run = train("granet", out="whole", **options)
-    assert "\nallocation: uniform\n" in (text := (run.path / "config.yaml").read_text())
+    text = (run.path / "config.yaml").read_text()
+    assert "\nallocation: uniform\n" in text
     cut = cut_back(run, 5, "cut")
     (cut / "config.yaml").write_text(
         text.replace("\nallocation: uniform", f"\nallocation: {stored}")
     )
     assert_same_bits(wb.train(f"resume={cut}"), run)
+
+
+def test_so_does_a_model_that_makes_its_own_compressed_layers():
+    options = MOVING | {"storage": "dense", "model": {"_target_": f"{__name__}.Own"}}
+    run = train("granet", trainer__checkpoint_every=5, trainer__checkpoints_kept=9, **options)
+    assert_same_bits(resume(cut_back(run, 5, "cut")), run)
 
 
 def test_it_is_the_run_that_dense_storage_gives_from_the_same_start():

@@ -152,7 +152,7 @@ class Recipe:
                 algorithm=settings.algorithm,
                 sparsity=settings.sparsity,
                 schedule=schedule,
-                allocation=build_part("allocation", settings.allocation),
+                allocation=storage.allocation_for(model, settings, method),
                 total_steps=steps or None,
                 layers=build_part("layers", settings.layers),
                 exclude=_excluded(settings, model),

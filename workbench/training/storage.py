@@ -35,6 +35,14 @@ def check(settings: Settings, sharded: bool) -> None:
         raise InputError(f"{key} needs dense weights, and storage=sparse keeps none.")
 
 
+def allocation_for(model: nn.Module, settings: Settings, method: Method) -> Any:
+    """A run stores `auto` as the method's own allocation, which compressed layers may refuse."""
+    stands_for_auto = settings.resume and settings.allocation == method.default_allocation()
+    if stands_for_auto and settings.allocation != "erk" and compressed_layers(model):
+        return "auto"
+    return build_part("allocation", settings.allocation)
+
+
 def compressed_model(
     make: Callable[[], nn.Module],
     settings: Settings,
