@@ -171,6 +171,16 @@ def test_gradients_for_each_sample_and_an_ensemble_under_torch_func():
     torch.testing.assert_close(call(layers[1].state_dict(), x), outputs[1])
 
 
+@pytest.mark.parametrize("inputs", [8, 40_000, 70_000])
+def test_a_functional_call_takes_stored_columns_and_never_narrows_others(inputs):
+    layer, other = (CompressedLinear(inputs, 4, sparsity=0.5) for _ in range(2))
+    state, x = other.state_dict(), torch.randn(2, inputs)
+    assert torch.equal(torch.func.functional_call(layer, state, x), other(x))
+    state["columns"] = state["columns"].long() + 2**32
+    with pytest.raises(wb.InputError, match="do not match"):
+        torch.func.functional_call(layer, state, x)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "masked"])
 @pytest.mark.parametrize(("pattern", "sparsity"), PATTERNS.items())
 def test_it_follows_a_mask_that_is_copied_through_data(pattern, sparsity, backend):

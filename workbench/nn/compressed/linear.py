@@ -159,7 +159,7 @@ class CompressedLinear(nn.Module):
     def _where(self) -> Structure:
         columns = self.columns
         if columns.ndim == 1:  # as in a state_dict, which functional_call puts in their place
-            columns = structure.as_bytes(columns, self.in_features)
+            columns = columns.contiguous()[:, None].view(torch.uint8)
         return Structure(self.offsets, columns, self.in_features)
 
     @property
