@@ -60,9 +60,7 @@ class Structure(NamedTuple):
         return torch.repeat_interleave(self.offsets.diff(), output_size=self.kept)
 
     def positions(self) -> Tensor:
-        rows = torch.repeat_interleave(self.offsets.diff().long(), output_size=self.kept)
-        columns = self.stored()[: self.kept].long()
-        return columns.add_(rows, alpha=self.columns)
+        return self.entry_columns().long().add_(self.entry_rows(), alpha=self.columns)
 
 
 def as_bytes(indices: Tensor, columns: int) -> Tensor:

@@ -146,9 +146,9 @@ def _reduced(func: Any, tensor: LazyMatrix, rest: Any, kwargs: Any) -> Tensor | 
 
 def _put_off(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     name, writes = func.overloadpacket.__name__, schema(func).is_mutable
-    if writes and not isinstance(args[0], LazyMatrix):
-        return None
     if writes:
+        if not isinstance(args[0], LazyMatrix):
+            return None
         plain = getattr(_aten, name[:-1], None) if name.endswith("_") else None
         func = getattr(plain, overload_name(func), None)
     if func is None or not (torch.Tag.pointwise in func.tags or func.overloadpacket in _BY_ENTRY):
