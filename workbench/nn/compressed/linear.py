@@ -1,5 +1,6 @@
 """`CompressedLinear`."""
 
+import copy
 from typing import Any, Self
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from workbench._errors import InputError, about, require_int, require_type
 from workbench.native.memory import require_room
-from workbench.nn.compressed import masks, structure
+from workbench.nn.compressed import copies, masks, structure
 from workbench.nn.compressed.op import compressed_linear
 from workbench.nn.compressed.structure import MOST, Structure
 from workbench.patterns import NM, Pattern, parse_pattern
@@ -151,6 +152,12 @@ class CompressedLinear(nn.Module):
         own = f"pattern='{self.pattern}', sparsity={self.pattern.sparsity:.6g}"
         return f"{sizes}, bias={self.bias is not None}, {own}"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        copies.note_copy(self, twin)
+        return twin
+
     @property
     def _shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
@@ -214,6 +221,7 @@ class CompressedLinear(nn.Module):
         self.offsets.copy_(where.offsets)
         self.columns.copy_(where.indices)
         structure.forget(self._where)
+        copies.release(self)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -240,6 +248,7 @@ class CompressedLinear(nn.Module):
                 state_dict.update({prefix + key: tensor for key, tensor in pairs if key in given})
         structure.forget(self._where)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        copies.note_load(self)
 
 
 def _copied(bias: Tensor | None) -> nn.Parameter | None:

@@ -126,7 +126,13 @@ def checked(structure: Structure) -> Derived:
         indices.cpu().numpy().ravel().data, zlib.crc32(offsets.cpu().numpy().data)
     )
     if not own or (own.stamp[:4], own.checksum) != (stamp[:4], checksum):
-        check(offsets, structure.stored(), columns)
+        try:
+            check(offsets, structure.stored(), columns)
+        except InputError as error:
+            raise InputError(
+                f"the indices of a CompressedLinear are damaged: {error} Something has written to "
+                "its buffers `offsets` and `columns`, as AveragedModel does with use_buffers=True."
+            ) from None
         own = known[indices.data_ptr()] = Derived(stamp, checksum)
     own.stamp = stamp
     return own

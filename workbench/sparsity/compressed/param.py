@@ -11,7 +11,7 @@ from workbench._errors import InputError
 from workbench.backends.mask_counts import MaskCounts, Totals
 from workbench.backends.masked import MaskedBackend
 from workbench.native.memory import require_room
-from workbench.nn.compressed import masks
+from workbench.nn.compressed import copies, masks
 from workbench.nn.compressed.products import dense_backend
 from workbench.nn.compressed.structure import Derived, checked
 from workbench.nn.slicing.request import share_in_bytes
@@ -123,6 +123,8 @@ class CompressedParam(SparseParam):
         find = self.space.backend.find
         places, stays = find(after, before)
         new, left = masks.positions_of(~stays), masks.positions_of(~find(before, after)[1])
+        if len(new) or len(left):
+            copies.warn_of_averages(self.module)
         weight = self.weight[: len(before)].float().abs()
         lost = weight.index_select(0, left)
         sums = [(float(own.sum()), float(own.square().sum())) for own in (weight, lost)]
