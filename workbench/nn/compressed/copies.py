@@ -48,8 +48,9 @@ def release(layer: nn.Module | None) -> None:
 def warn_of_averages(layer: nn.Module) -> None:
     """Call it before the mask moves. It warns once for each copy."""
     for twin in list(_copies.get(layer, ())):
-        watch, now = _watched.get(twin), _sample(twin)
-        if watch and now is not None and not torch.equal(now, watch.sample.to(now.dtype)):
+        if not (watch := _watched.get(twin)) or (now := _sample(twin)) is None:
+            continue
+        if not torch.equal(now, watch.sample.to(now.dtype)):
             release(twin)
             warn(
                 "the mask of a CompressedLinear is moving, and a copy of it seems to hold an "

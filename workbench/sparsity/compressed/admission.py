@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from workbench._errors import InputError, name_of, warn
+from workbench._internals.torch import parameter_table
 from workbench.nn.compressed import masks
 from workbench.nn.compressed.linear import compressed_layers
 from workbench.patterns import Pattern, _parse, parse_pattern
@@ -33,7 +34,7 @@ class Unsaid(str):
 def stored_patterns(model: nn.Module) -> list[Pattern]:
     layers = compressed_layers(model)
     for name, layer in layers.items():
-        if "weight" not in dict(layer.named_parameters(recurse=False)):
+        if "weight" not in parameter_table(layer):
             warn(f"{name} is computed from other tensors, so its compressed mask will not move.")
     return [layer.pattern for layer in layers.values()]
 
